@@ -1,0 +1,1 @@
+"""Train one model on machines that cannot reach each other."""

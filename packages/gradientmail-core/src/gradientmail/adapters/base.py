@@ -1,0 +1,72 @@
+"""The interface between gradientmail and a framework's model."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gradientmail.serialization import Floats, Region, Schema, TensorBytes
+
+
+class Adapter(ABC):
+    """Reads and writes a model's tensors, under their stored names and in their stored layouts.
+
+    Every method is called on the training thread. ``schema``, ``snapshot`` and ``apply`` are all
+    that an adapter needs. Override ``read`` and ``write``, which run inside ``step()``, to spare
+    them their extra copies.
+    """
+
+    framework: ClassVar[str] = "unknown"
+
+    @abstractmethod
+    def schema(self) -> Schema:
+        """The model's tensors as they are now."""
+
+    @abstractmethod
+    def snapshot(self, names: Sequence[str]) -> Mapping[str, TensorBytes]:
+        """Copies of the named tensors, each in the dtype that the schema states."""
+
+    @abstractmethod
+    def apply(self, tensors: Mapping[str, TensorBytes]) -> None:
+        """Overwrite these tensors, in place where the framework allows. Dtypes are the model's."""
+
+    def read(self, targets: Mapping[Region, Floats]) -> Callable[[], None] | None:
+        """Copy each region of a trainable tensor into its target, a flat float32 array.
+
+        An adapter whose device copies asynchronously returns a function that completes the copy.
+        It is called once, on a background thread, while training goes on.
+        """
+        tensors = self.snapshot([region.name for region in targets])
+        for region, target in targets.items():
+            read_array(tensors[region.name].to_numpy()[region.index], target)
+        return None
+
+    def write(self, values: Mapping[Region, Floats], keep: float = 0.0) -> None:
+        """Set each region to ``keep * region + values``, given as a flat float32 array.
+
+        The sum is rounded to the tensor's dtype once. With ``keep == 0`` the old values are not
+        read, so that NaN does not survive. ``values`` may be read-only, and must not be aliased.
+        """
+        tensors = self.snapshot([region.name for region in values])
+        arrays = {name: tensor.to_numpy().copy() for name, tensor in tensors.items()}
+        for region, flat in values.items():
+            write_array(arrays[region.name][region.index], flat, keep)
+        self.apply({name: TensorBytes.from_numpy(array) for name, array in arrays.items()})
+
+
+def read_array(array: NDArray[Any], target: Floats) -> None:
+    """``Adapter.read`` for one NumPy array."""
+    np.copyto(target.reshape(array.shape), array, casting="unsafe")
+
+
+def write_array(array: NDArray[Any], flat: Floats, keep: float) -> None:
+    """``Adapter.write`` for one NumPy array."""
+    values = flat.reshape(array.shape)
+    if keep == 0:
+        np.copyto(array, values, casting="unsafe")
+    elif keep == 1:
+        np.add(array, values, out=array, casting="unsafe")
+    else:
+        np.add(array * np.float32(keep), values, out=array, casting="unsafe")

@@ -1,0 +1,45 @@
+"""Where the arithmetic runs: an Array API namespace, and the way in and out of it."""
+
+from abc import ABC, abstractmethod
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array: TypeAlias = Any
+Namespace: TypeAlias = Any
+
+
+class Backend(ABC):
+    """An array library that runs the merges, the outer step and the codecs.
+
+    It is called from several background threads, though each array stays on the thread that
+    made it.
+    """
+
+    @property
+    @abstractmethod
+    def xp(self) -> Namespace:
+        """A namespace that follows the Array API standard, 2024.12."""
+
+    @abstractmethod
+    def from_numpy(self, array: NDArray[Any]) -> Array:
+        """The same values on this backend. ``array`` may be read-only, and is never written."""
+
+    @abstractmethod
+    def to_numpy(self, array: Array) -> NDArray[Any]:
+        """The same values on the host, with or without a copy."""
+
+
+class NumpyBackend(Backend):
+    """NumPy on the host: the default, which leaves the accelerator to training."""
+
+    @property
+    def xp(self) -> Namespace:
+        return np
+
+    def from_numpy(self, array: NDArray[Any]) -> Array:
+        return array
+
+    def to_numpy(self, array: Array) -> NDArray[Any]:
+        return np.asarray(array)

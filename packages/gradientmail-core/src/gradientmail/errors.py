@@ -1,0 +1,53 @@
+"""Everything that gradientmail raises."""
+
+
+class GradientMailError(Exception):
+    """The base of every error in this library."""
+
+
+class ConfigurationError(GradientMailError, ValueError):
+    """A setting, an argument, a model or a location cannot be used as given."""
+
+
+class MismatchError(ConfigurationError):
+    """This node's model or settings differ from the run's."""
+
+
+class MissingPluginError(GradientMailError, ImportError):
+    """No installed plugin supplies the adapter, mailbox, backend or algorithm that is needed."""
+
+
+class RunNotFoundError(GradientMailError):
+    """The location holds no run, or no longer holds the version that was asked for."""
+
+
+class MailboxError(GradientMailError):
+    """The store refused a request, and would refuse it again."""
+
+
+class MailboxUnavailableError(MailboxError):
+    """The store did not answer, or asked to be tried later. A write may still have landed."""
+
+
+class CorruptObjectError(GradientMailError):
+    """A stored object is missing, damaged or malformed."""
+
+    def __init__(self, key: str, problem: str) -> None:
+        super().__init__(key, problem)
+        self.key = key
+        self.problem = problem
+
+    def __str__(self) -> str:
+        return f"The stored object {self.key!r} {self.problem}."
+
+
+class DivergedError(GradientMailError):
+    """This node's weights are not finite, or the run keeps rejecting its deltas."""
+
+
+class SupersededError(GradientMailError):
+    """A newer process joined the run under this learner's id."""
+
+
+class StalledError(GradientMailError):
+    """The run did not commit within a deadline."""

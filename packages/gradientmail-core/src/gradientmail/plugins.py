@@ -1,0 +1,132 @@
+"""The hooks that plugins implement, and their discovery.
+
+A plugin is a module named in the entry-point group ``gradientmail``. It marks its functions with
+``hookimpl``, and imports its framework or client only when one of its factories is called.
+"""
+
+import functools
+import logging
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from importlib.metadata import entry_points
+from typing import Any, Literal, TypeAlias
+
+import pluggy
+
+from gradientmail.errors import MissingPluginError
+
+__all__ = ["Hooks", "Plugin", "hookimpl", "installed"]
+
+hookimpl = pluggy.HookimplMarker("gradientmail")
+_hookspec = pluggy.HookspecMarker("gradientmail")
+_logger = logging.getLogger("gradientmail")
+
+Kind: TypeAlias = Literal["adapters", "mailboxes", "backends", "codecs", "merges", "optimizers"]
+Factories: TypeAlias = Mapping[str, Callable[..., Any]]
+
+# The distribution to suggest, by the name of a framework or a URL scheme.
+_DISTRIBUTIONS = {
+    "torch": "gradientmail-torch",
+    "mlx": "gradientmail-mlx",
+    "s3": "gradientmail-s3",
+    "az": "gradientmail-s3",
+}
+
+
+class Hooks:
+    """Each hook returns factories by lower-case name. A plugin implements those it needs."""
+
+    @_hookspec
+    def gradientmail_adapters(self) -> Factories:
+        """By framework: ``factory(model)`` gives an ``Adapter``, or None for another's model."""
+        raise NotImplementedError
+
+    @_hookspec
+    def gradientmail_mailboxes(self) -> Factories:
+        """By URL scheme: ``factory(url)`` gives a ``Mailbox``."""
+        raise NotImplementedError
+
+    @_hookspec
+    def gradientmail_backends(self) -> Factories:
+        """``factory()`` gives a ``Backend``."""
+        raise NotImplementedError
+
+    @_hookspec
+    def gradientmail_codecs(self) -> Factories:
+        """``factory()`` gives a ``Codec``."""
+        raise NotImplementedError
+
+    @_hookspec
+    def gradientmail_merges(self) -> Factories:
+        """``factory(**options)`` gives a ``Merge``."""
+        raise NotImplementedError
+
+    @_hookspec
+    def gradientmail_optimizers(self) -> Factories:
+        """``factory(lr=..., momentum=...)`` gives an ``OuterOptimizer``."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Plugin:
+    """An entry point: the factories that it offers by kind, or why it failed to load."""
+
+    name: str
+    module: str
+    offers: Mapping[str, Factories]
+    error: str | None = None
+
+
+@functools.cache
+def installed() -> tuple[Plugin, ...]:
+    """Every plugin in this environment. A broken one is reported and does not stop the rest."""
+    plugins = []
+    for entry in {entry.value: entry for entry in entry_points(group="gradientmail")}.values():
+        try:
+            plugins.append(Plugin(entry.name, entry.value, _offers(entry.load())))
+        except Exception as error:
+            _logger.warning("The plugin %r failed to load: %r", entry.name, error)
+            plugins.append(Plugin(entry.name, entry.value, {}, repr(error)))
+    return tuple(sorted(plugins, key=lambda plugin: plugin.name))
+
+
+def _offers(module: object) -> dict[str, Factories]:
+    manager = pluggy.PluginManager("gradientmail")
+    manager.add_hookspecs(Hooks)
+    manager.register(module)
+    manager.check_pending()
+    return {
+        hook.name.removeprefix("gradientmail_"): dict(factories)
+        for hook in manager.get_hookcallers(module) or ()
+        for factories in hook()
+    }
+
+
+def factories(kind: Kind) -> Factories:
+    """What all plugins together offer of one kind."""
+    return {
+        name: factory
+        for plugin in installed()
+        for name, factory in plugin.offers.get(kind, {}).items()
+    }
+
+
+def factory(kind: Kind, name: str, wanted: str) -> Callable[..., Any]:
+    """The factory called ``name``. ``wanted`` describes it in the error if there is none."""
+    if name not in (offered := factories(kind)):
+        raise missing(kind, name, wanted)
+    return offered[name]
+
+
+def missing(kind: Kind, name: str, wanted: str) -> MissingPluginError:
+    """The error for something that no plugin supplies, with the likely cure."""
+    offered = factories(kind)
+    message = f"No installed plugin supplies {wanted}."
+    if name in _DISTRIBUTIONS and name not in offered:
+        message += f" Install {_DISTRIBUTIONS[name]}."
+    else:
+        message += f" Use one of {', '.join(sorted(offered))}, or install a plugin for it."
+    for plugin in installed():
+        if plugin.error:
+            message += f" The plugin {plugin.name!r} failed to load: {plugin.error}."
+    return MissingPluginError(message)

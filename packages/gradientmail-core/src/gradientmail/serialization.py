@@ -1,0 +1,146 @@
+"""Tensors and their descriptions, in a form that belongs to no framework."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal, Self, TypeAlias
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+from gradientmail.errors import ConfigurationError
+
+Floats: TypeAlias = NDArray[np.float32]
+Role: TypeAlias = Literal["trainable", "buffer", "frozen"]
+
+# The names are those of safetensors.
+DTYPES: Mapping[str, np.dtype[Any]] = {
+    "F64": np.dtype(np.float64),
+    "F32": np.dtype(np.float32),
+    "F16": np.dtype(np.float16),
+    "BF16": np.dtype(ml_dtypes.bfloat16),
+    "I64": np.dtype(np.int64),
+    "I32": np.dtype(np.int32),
+    "I16": np.dtype(np.int16),
+    "I8": np.dtype(np.int8),
+    "U64": np.dtype(np.uint64),
+    "U32": np.dtype(np.uint32),
+    "U16": np.dtype(np.uint16),
+    "U8": np.dtype(np.uint8),
+    "BOOL": np.dtype(np.bool_),
+}
+FLOAT_DTYPES = frozenset({"F64", "F32", "F16", "BF16"})
+_DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+
+
+def dtype_name(dtype: np.dtype[Any], tensor: str = "an array") -> str:
+    """The safetensors name of a NumPy dtype. ``tensor`` names its owner in the error."""
+    if dtype not in _DTYPE_NAMES:
+        raise _unsupported(str(dtype), tensor)
+    return _DTYPE_NAMES[dtype]
+
+
+def _unsupported(dtype: str, tensor: str) -> ConfigurationError:
+    return ConfigurationError(
+        f"The dtype {dtype} of {tensor} is not supported. Use one of {', '.join(DTYPES)}."
+    )
+
+
+@dataclass(frozen=True)
+class TensorBytes:
+    """A tensor's values: little-endian, in row-major order."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    data: bytes | bytearray = field(repr=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "shape", tuple(self.shape))
+        if self.dtype not in DTYPES:
+            raise _unsupported(self.dtype, "a tensor")
+        expected = math.prod(self.shape) * DTYPES[self.dtype].itemsize
+        if len(self.data) != expected:
+            raise ConfigurationError(
+                f"A {self.dtype} tensor of shape {self.shape} has {expected} bytes,"
+                f" not {len(self.data)}."
+            )
+
+    @classmethod
+    def from_numpy(cls, array: NDArray[Any]) -> Self:
+        """A copy of ``array``."""
+        return cls(dtype_name(array.dtype), array.shape, array.tobytes())
+
+    def to_numpy(self) -> NDArray[Any]:
+        """A view of the values, without a copy."""
+        return np.frombuffer(self.data, DTYPES[self.dtype]).reshape(self.shape)
+
+
+@dataclass(frozen=True)
+class ParameterSpec:
+    """One tensor of a model, under its stored name and in its stored layout.
+
+    Attributes:
+        role: Trainable tensors go through the outer optimizer, buffers are averaged, and frozen
+            tensors never travel: nodes only check that they hold the same ones.
+        embedding: Whether this is a lookup table, which some merges treat apart.
+        aliases: The other names of a tied tensor.
+    """
+
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    role: Role = "trainable"
+    embedding: bool = False
+    aliases: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "shape", tuple(self.shape))
+        if self.dtype not in DTYPES:
+            raise _unsupported(self.dtype, repr(self.name))
+        if self.role == "trainable" and self.dtype not in FLOAT_DTYPES:
+            raise ConfigurationError(
+                f"{self.name!r} is trainable but has dtype {self.dtype}."
+                " Freeze it, or make it a buffer."
+            )
+
+    @property
+    def size(self) -> int:
+        """The number of elements."""
+        return math.prod(self.shape)
+
+
+@dataclass(frozen=True)
+class Schema:
+    """Every tensor of a model, sorted by name."""
+
+    parameters: tuple[ParameterSpec, ...]
+
+    def __post_init__(self) -> None:
+        ordered = tuple(sorted(self.parameters, key=lambda spec: spec.name))
+        object.__setattr__(self, "parameters", ordered)
+        seen: set[str] = set()
+        for name in (name for spec in ordered for name in (spec.name, *spec.aliases)):
+            if name in seen:
+                raise ConfigurationError(f"Two tensors are named {name!r}. Rename one of them.")
+            seen.add(name)
+
+    def by_name(self) -> dict[str, ParameterSpec]:
+        """The specs, keyed by their names."""
+        return {spec.name: spec for spec in self.parameters}
+
+
+@dataclass(frozen=True)
+class Region:
+    """A tensor, or the range ``rows`` along its first axis: giant tensors span fragments."""
+
+    name: str
+    rows: tuple[int, int] | None = None
+
+    @property
+    def index(self) -> Any:
+        """What to subscript the tensor with to get this region."""
+        return ... if self.rows is None else slice(*self.rows)
+
+    def __str__(self) -> str:
+        return self.name if self.rows is None else f"{self.name}[{self.rows[0]}:{self.rows[1]}]"
