@@ -1,0 +1,148 @@
+"""Turns obstore's errors into a cause, a cure and whether to try again.
+
+obstore's exception types say little (a listing that is denied raises ``GenericError``), so the
+status is read from its text. That text can hold signed URLs and key ids: only status numbers,
+error codes and fixed phrases leave this module.
+"""
+
+import re
+from dataclasses import dataclass
+
+from obstore import exceptions
+
+
+@dataclass(frozen=True)
+class Failure:
+    """Why a request failed and what to do. A ``passing`` one is worth another try."""
+
+    reason: str
+    passing: bool = False
+
+
+class CredentialsError(Exception):
+    """Raised by a credential provider. obstore keeps only its text, so that carries everything."""
+
+    def __init__(self, failure: Failure) -> None:
+        super().__init__(f"<<{'passing' if failure.passing else 'final'}:{failure.reason}>>")
+
+
+_NO_BUCKET = Failure("the bucket does not exist. Check its name, or create it")
+_WRONG_KEY = Failure("the store does not accept the credentials. Check the key and its secret")
+_EXPIRED = Failure("the credentials have expired. Renew them and start again")
+_WRONG_REGION = Failure("the bucket is in another region. Pass region= or set AWS_REGION")
+_DENIED = Failure(
+    "access is denied. Check the credentials, and that they may get, put, delete and list here"
+)
+_NO_CREATE = Failure(
+    "the store refuses create-once writes (If-None-Match). Use one that has them, such as S3, R2,"
+    " MinIO or Azure"
+)
+_BUSY = Failure("the store is busy or failing. Try again later", passing=True)
+_FULL = Failure("the store is full. Free some space or raise the quota")
+
+_BY_CODE = {
+    "NoSuchBucket": _NO_BUCKET,
+    "InvalidBucketName": _NO_BUCKET,
+    "ContainerNotFound": Failure("the container does not exist. Check its name, or create it"),
+    "InvalidAccessKeyId": _WRONG_KEY,
+    "SignatureDoesNotMatch": _WRONG_KEY,
+    "AuthenticationFailed": _WRONG_KEY,
+    "InvalidToken": _WRONG_KEY,
+    "ExpiredToken": _EXPIRED,
+    "TokenRefreshRequired": _EXPIRED,
+    "PermanentRedirect": _WRONG_REGION,
+    "AuthorizationHeaderMalformed": _WRONG_REGION,
+    "IllegalLocationConstraintException": _WRONG_REGION,
+    "RequestTimeTooSkewed": Failure(
+        "this machine's clock is too far off to sign requests. Set it right", passing=True
+    ),
+    "RequestTimeout": _BUSY,
+    "IncompleteBody": _BUSY,
+    "SlowDown": _BUSY,
+    "InternalError": _BUSY,
+    "XMinioStorageFull": _FULL,
+    "QuotaExceeded": _FULL,
+}
+
+_NO_ANSWER = {
+    "ConnectionRefused": "the connection was refused",
+    "dns error": "the host name does not resolve",
+    "Timeout": "the request timed out",
+    "TimedOut": "the request timed out",
+}
+
+# Where clients ask a cloud machine for credentials when they were given none.
+_METADATA = re.compile(r"/latest/(api/token|meta-data)|/metadata/identity|/computeMetadata/")
+
+
+def is_missing_key(error: Exception) -> bool:
+    """Whether the key is missing, and not its whole bucket."""
+    return isinstance(error, FileNotFoundError) and _code(str(error)) not in _BY_CODE
+
+
+def diagnose(error: Exception, verb: str, worked_before: bool) -> Failure:
+    """What ``error`` means. ``worked_before`` tells an outage from a setup that never worked."""
+    text = str(error)
+    if told := re.search(r"<<(passing|final):(.*?)>>", text):
+        return Failure(told[2], told[1] == "passing")
+    if _METADATA.search(text):
+        return Failure(
+            "no credentials were found, and this machine's metadata service gave none. Put a key"
+            " in the environment (AWS profiles and SSO need boto3)",
+            passing=worked_before,
+        )
+    code = _code(text)
+    if status := re.search(r"status code: (\d{3})", text):
+        failure = _BY_CODE.get(code) or _by_status(int(status[1]), verb)
+        return Failure(f"{failure.reason} (HTTP {status[1]} {code}".rstrip() + ")", failure.passing)
+    if refused := re.search(r"DeleteObjects request failed.*\(code: (\w{1,60})\)", text):
+        return _BY_CODE.get(refused[1], _DENIED)
+    if "BareRedirect" in text:
+        return _WRONG_REGION
+    if isinstance(error, NotImplementedError | exceptions.NotSupportedError):
+        return _NO_CREATE if verb == "create" else Failure(f"this kind of store cannot {verb}")
+    if isinstance(error, exceptions.PermissionDeniedError | exceptions.UnauthenticatedError):
+        return _DENIED
+    if isinstance(error, ValueError | exceptions.InvalidPathError):
+        return Failure("the key is not valid. Leave out '//', '.', '..' and control characters")
+    return _without_answer(text, worked_before)
+
+
+def _code(text: str) -> str:
+    match = re.search(r"<Code>([A-Za-z]{1,60})</Code>", text)
+    return match[1] if match else ""
+
+
+def _by_status(status: int, verb: str) -> Failure:
+    if status in (401, 403):
+        return _DENIED
+    if status == 404:
+        return _NO_BUCKET
+    if status == 507:
+        return _FULL
+    if status == 501 and verb == "create":
+        return _NO_CREATE
+    if status in (408, 409, 429, 499) or (status >= 500 and status != 501):
+        return _BUSY
+    return Failure("the store refused the request. Check the endpoint, the region and the bucket")
+
+
+def _without_answer(text: str, worked_before: bool) -> Failure:
+    if "BadScheme" in text:
+        return Failure("the endpoint is plain http. Build the store with allow_http")
+    if "InvalidCertificate" in text:
+        return Failure(
+            "the store's TLS certificate is not trusted. Check the endpoint, or name its authority"
+            " in SSL_CERT_FILE",
+            passing=worked_before,
+        )
+    if "InvalidContentType" in text:
+        return Failure("the endpoint does not speak TLS. Write it with http://", worked_before)
+    if "HttpError" not in text:
+        return Failure(
+            "the answer is not an object store's. Check the endpoint and its port", worked_before
+        )
+    cause = next(
+        (said for sign, said in _NO_ANSWER.items() if sign in text), "the connection broke"
+    )
+    return Failure(f"{cause}. Check the network, the endpoint and that the store is up", True)

@@ -1,0 +1,118 @@
+"""A mailbox in S3, or in a store that speaks its protocol."""
+
+import importlib.util
+import os
+import re
+from typing import TYPE_CHECKING
+
+from obstore.exceptions import BaseError
+from obstore.store import S3Store
+
+from gradientmail.errors import ConfigurationError
+from gradientmail_s3._locations import check_endpoint, check_place
+from gradientmail_s3._store import ObjectStoreMailbox, client_settings
+
+if TYPE_CHECKING:
+    from obstore.store import S3Config
+
+    from gradientmail_s3._profiles import Profile
+
+_KEYS = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY")
+# With any of these obstore needs neither a key nor the metadata service.
+_KEYLESS = (
+    "AWS_WEB_IDENTITY_TOKEN_FILE",
+    "AWS_CONTAINER_CREDENTIALS_RELATIVE_URI",
+    "AWS_CONTAINER_CREDENTIALS_FULL_URI",
+)
+
+
+class S3Mailbox(ObjectStoreMailbox):
+    """Holds a run under ``prefix`` in an existing bucket. Constructing it sends no request.
+
+    ``endpoint_url`` is for R2, MinIO and the like. Arguments come before the ``AWS_*`` variables,
+    and those before the profile, which needs boto3.
+    """
+
+    def __init__(
+        self,
+        bucket: str,
+        prefix: str = "",
+        *,
+        region: str | None = None,
+        endpoint_url: str | None = None,
+        profile: str | None = None,
+    ) -> None:
+        bucket, prefix = check_place(bucket, prefix)
+        endpoint = endpoint_url or _first("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT")
+        region = region or _first("AWS_REGION", "AWS_DEFAULT_REGION")
+        signed_by_environment = profile is None and _environment_signs()
+        found = None
+        if not (signed_by_environment and endpoint):
+            found = _find_profile(profile, needed=not signed_by_environment)
+        if found is not None:
+            endpoint, region = endpoint or found.endpoint, region or found.region
+        endpoint = check_endpoint(endpoint)
+        config = _config(region or "us-east-1", endpoint)
+        url = f"s3://{bucket}/{prefix}".rstrip("/")
+        try:
+            store = S3Store(
+                bucket,
+                prefix=prefix or None,
+                config=config,
+                credential_provider=None if signed_by_environment else found,
+                **client_settings(endpoint),
+            )
+        except (BaseError, ValueError):
+            store = None  # obstore's message repeats the value that it refused.
+        if store is None:
+            raise ConfigurationError(f"Cannot open {url}: an AWS_* variable has an invalid value.")
+        super().__init__(store, url, endpoint=endpoint)
+
+
+def _first(*names: str) -> str | None:
+    return next(filter(None, map(os.environ.get, names)), None)
+
+
+def _is_on(name: str) -> bool:
+    return os.environ.get(name, "").lower() in ("1", "true", "yes", "on")
+
+
+def _config(region: str, endpoint: str | None) -> "S3Config":
+    if not isinstance(region, str) or not re.fullmatch(r"[A-Za-z0-9_-]+", region):
+        raise ConfigurationError("The region must be a name such as 'eu-west-1', or 'auto' for R2.")
+    # Create-once is the run's only arbiter, whatever AWS_CONDITIONAL_PUT says.
+    config: S3Config = {"region": region, "conditional_put": "etag"}
+    if endpoint:
+        # obstore lets AWS_ENDPOINT_URL_S3 override a plain ``endpoint``.
+        config["endpoint"] = config["aws_endpoint_url_s3"] = endpoint
+    return config
+
+
+def _environment_signs() -> bool:
+    """Whether the environment holds a key, or asks for unsigned requests."""
+    for name in (*_KEYS, "AWS_SESSION_TOKEN"):
+        # obstore panics on these, which a .env file with Windows line ends leaves behind.
+        if not re.fullmatch(r"[ -~]*", os.environ.get(name, "")):
+            raise ConfigurationError(
+                f"{name} holds a line end or another odd character. Remove it."
+            )
+    missing = [name for name in _KEYS if not os.environ.get(name)]
+    if len(missing) == 1:
+        raise ConfigurationError(f"Only half of an AWS key is set. Set {missing[0]} too.")
+    return not missing or _is_on("AWS_SKIP_SIGNATURE")
+
+
+def _find_profile(name: str | None, needed: bool) -> "Profile | None":
+    if importlib.util.find_spec("botocore") is not None:
+        from gradientmail_s3._profiles import Profile
+
+        return Profile(name)
+    if needed and (name or _first("AWS_PROFILE")):
+        raise ConfigurationError("AWS profiles and SSO need boto3. Install it.")
+    # obstore would ask the metadata service even where that is turned off.
+    if needed and _is_on("AWS_EC2_METADATA_DISABLED") and not _first(*_KEYLESS):
+        raise ConfigurationError(
+            "No AWS credentials were found. Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or"
+            " install boto3 to use a profile."
+        )
+    return None

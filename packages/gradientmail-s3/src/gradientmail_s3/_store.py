@@ -1,0 +1,153 @@
+"""A mailbox over any obstore store."""
+
+import ctypes
+import itertools
+import os
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from typing import TYPE_CHECKING, ClassVar, TypedDict, TypeVar
+
+import obstore
+from obstore.exceptions import AlreadyExistsError, BaseError
+
+from gradientmail.errors import MailboxError, MailboxUnavailableError
+from gradientmail.mailbox import BlockingMailbox, Data, Entry, check_size
+from gradientmail_s3._failures import diagnose, is_missing_key
+
+if TYPE_CHECKING:
+    from obstore import ObjectMeta
+    from obstore.store import ClientConfig, ObjectStore, RetryConfig
+
+_T = TypeVar("_T")
+_PAGE = 1000
+
+
+class ClientSettings(TypedDict):
+    """Keyword arguments that every obstore HTTP store takes."""
+
+    client_options: "ClientConfig"
+    retry_config: "RetryConfig"
+
+
+def client_settings(endpoint: str | None = None) -> ClientSettings:
+    """What a store needs to serve as a mailbox: ``GCSStore(bucket, **client_settings())``.
+
+    gradientmail retries and sets deadlines itself. The timeout here covers a whole transfer, so
+    it only ends requests that were given up long ago.
+    """
+    return {
+        "client_options": {
+            "allow_http": endpoint is not None and endpoint.startswith("http://"),
+            "connect_timeout": timedelta(seconds=10),
+            "timeout": timedelta(minutes=15),
+        },
+        "retry_config": {"max_retries": 0},
+    }
+
+
+class ObjectStoreMailbox(BlockingMailbox):
+    """Holds a run in ``store``, under the store's own prefix.
+
+    ``url`` names the place in messages and must hold no credential. Only obstore's synchronous
+    calls are used: exiting just after an asynchronous one can abort the interpreter.
+    """
+
+    # obstore's threads serve the whole process and do not survive a fork. A child's request would
+    # hang, and take with it the parent, whose sockets it shares.
+    _client_process: ClassVar[int | None] = None
+
+    def __init__(self, store: "ObjectStore", url: str, *, endpoint: str | None = None) -> None:
+        self._store = store
+        self._url = url
+        self._where = f"{url} at {endpoint}" if endpoint else url
+        self._worked = False
+
+    def __del__(self, _getpid: Callable[[], int] = os.getpid) -> None:
+        if self._client_process not in (None, _getpid()) and hasattr(self, "_store"):
+            # Freeing the store here would take the parent's connections out of the poller that
+            # both processes share. Only a leaked reference outlasts the interpreter's exit.
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._store))
+
+    @property
+    def url(self) -> str:
+        return self._url
+
+    def get_sync(self, key: str, limit: int | None = None) -> memoryview | None:
+        def get() -> memoryview | None:
+            try:
+                result = obstore.get(self._store, key)
+            except FileNotFoundError as error:
+                if is_missing_key(error):
+                    return None
+                raise
+            check_size(key, result.meta["size"], limit)
+            return memoryview(result.bytes())
+
+        return self._request("read", repr(key), get)
+
+    def put_sync(self, key: str, data: Data) -> None:
+        self._request(
+            "write", repr(key), lambda: obstore.put(self._store, key, data, use_multipart=False)
+        )
+
+    def create_sync(self, key: str, data: Data) -> bool:
+        def create() -> bool:
+            try:
+                obstore.put(self._store, key, data, mode="create", use_multipart=False)
+            except AlreadyExistsError:
+                return False
+            return True
+
+        return self._request("create", repr(key), create)
+
+    def delete_sync(self, keys: Sequence[str]) -> None:
+        def delete(batch: Sequence[str]) -> None:
+            try:
+                obstore.delete(self._store, batch)
+            except FileNotFoundError as error:
+                if not is_missing_key(error):
+                    raise
+                # Some stores stop at the first missing key, and do not say how far they came.
+                for key in batch if len(batch) > 1 else ():
+                    delete([key])
+
+        if keys:
+            what = repr(keys[0]) if len(keys) == 1 else f"{len(keys)} objects"
+            self._request("delete", what, lambda: delete(list(keys)))
+
+    def list_sync(self, prefix: str = "", limit: int | None = None) -> Sequence[Entry]:
+        def entries() -> Sequence[Entry]:
+            pages = obstore.list(self._store, prefix or None, chunk_size=min(limit or _PAGE, _PAGE))
+            found = (
+                _entry(meta)
+                for meta in itertools.chain.from_iterable(pages)
+                # A web console's "new folder" is an empty object named like the prefix itself.
+                if len(meta["path"]) > len(prefix)
+            )
+            return tuple(itertools.islice(found, limit))
+
+        return self._request("list", repr(prefix) if prefix else "the objects", entries)
+
+    def _request(self, verb: str, what: str, call: Callable[[], _T]) -> _T:
+        if ObjectStoreMailbox._client_process is None:
+            ObjectStoreMailbox._client_process = os.getpid()
+        elif ObjectStoreMailbox._client_process != os.getpid():
+            raise MailboxError(
+                f"Cannot use {self._url} in a process forked after its parent used an object store."
+                " Start the process with multiprocessing's 'spawn' method."
+            )
+        try:
+            result = call()
+        except (BaseError, OSError, ValueError, NotImplementedError) as error:
+            failure = diagnose(error, verb, self._worked)
+        else:
+            self._worked = True
+            return result
+        # Raised outside the handler, so that obstore's error is not even the hidden context.
+        kind = MailboxUnavailableError if failure.passing else MailboxError
+        raise kind(f"Cannot {verb} {what} in {self._where}: {failure.reason}.")
+
+
+def _entry(meta: "ObjectMeta") -> Entry:
+    tag = meta["e_tag"] or meta["version"] or meta["last_modified"].isoformat()
+    return Entry(meta["path"], meta["size"], tag)
