@@ -1,0 +1,19 @@
+"""gradientmail for PyTorch: an adapter for modules, and an array backend."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from gradientmail_torch.adapter import TorchAdapter
+    from gradientmail_torch.backend import TorchBackend
+
+__all__ = ["TorchAdapter", "TorchBackend"]
+
+_MODULES = {"TorchAdapter": "adapter", "TorchBackend": "backend"}
+
+
+def __getattr__(name: str) -> object:
+    # Plugin discovery imports this package in every process, so torch waits until it is needed.
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)

@@ -1,0 +1,133 @@
+"""The adapter for ``mlx.nn.Module``."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+from mlx.nn.layers.base import Module
+from numpy.typing import NDArray
+
+from gradientmail.adapters import Adapter
+from gradientmail.adapters.base import read_array
+from gradientmail.adapters.mapping import Axes, Patterns, TensorMap
+from gradientmail.errors import ConfigurationError
+from gradientmail.serialization import Floats, Region, Schema, TensorBytes
+from gradientmail_mlx import _inventory
+from gradientmail_mlx._transfer import as_array, as_numpy, evaluate
+
+
+@dataclass(frozen=True)
+class _Place:
+    """An array as the run sees it. ``shared`` is set if another place holds the same object."""
+
+    slot: _inventory.Slot
+    axes: Axes
+    shared: bool
+
+    def view(self) -> NDArray[Any]:
+        return as_numpy(self.slot.array).transpose(self.axes)
+
+    def shape(self, rows: tuple[int, int] | None = None) -> tuple[int, ...]:
+        shape = tuple(self.slot.array.shape[axis] for axis in self.axes)
+        return shape if rows is None else (rows[1] - rows[0], *shape[1:])
+
+    def write(self, stored: NDArray[Any], rows: tuple[int, int] | None, keep: float) -> None:
+        if self.shared:
+            self.slot.holder[self.slot.key] = mx.array(self.slot.array)
+        array = self.slot.array
+        index: Any = ... if rows is None else (*[slice(None)] * self.axes[0], slice(*rows))
+        values = as_array(stored.transpose([self.axes.index(axis) for axis in range(array.ndim)]))
+        if keep != 0:
+            old = array[index].astype(mx.result_type(array.dtype, values.dtype))
+            values = values + (old if keep == 1 else keep * old)
+        # Assigning into the array, not over it, also reaches loops that hold the parameter tree.
+        array[index] = values.astype(array.dtype)
+
+
+class MlxAdapter(Adapter):
+    """Updates a module's arrays in place, and evaluates whatever it touches.
+
+    Names and layouts are torch's: ``Sequential`` adds no ``layers.``, convolution weights are
+    channels-first, and BatchNorm statistics are buffers. The options take patterns: whole names
+    with ``*`` for any text.
+
+    Args:
+        model: The module.
+        rename: New names to store, such as ``{"*.lora_a": "*.lora_A.weight"}``, applied in order.
+        transpose: The order of axes to store, such as ``{"*.lora_a": (1, 0)}``.
+        keep_local: Arrays that the run never sees.
+        buffers: Frozen arrays that the model itself changes, or that are buffers in torch.
+    """
+
+    framework = "mlx"
+
+    def __init__(
+        self,
+        model: Module,
+        *,
+        rename: Mapping[str, str] | None = None,
+        transpose: Mapping[str, Sequence[int]] | None = None,
+        keep_local: Patterns = (),
+        buffers: Patterns = (),
+    ) -> None:
+        if not isinstance(model, Module):
+            raise ConfigurationError(
+                f"MlxAdapter takes an mlx.nn.Module, not a {type(model).__qualname__}."
+            )
+        self._model = model
+        self._map = TensorMap(
+            rename=rename, transpose=transpose, keep_local=keep_local, buffers=buffers
+        )
+        arrays = {slot.name: slot.array for slot in _inventory.slots(model)}
+        self._map.check(arrays)
+        self._places: dict[str, _Place] = {}
+        self.schema()
+        # A new model is lazy, and training may go on in another thread, where it would fail.
+        evaluate(arrays)
+
+    def schema(self) -> Schema:
+        groups = _inventory.group_tied(list(_inventory.slots(self._model)))
+        holders = Counter(id(tied[0].array) for tied in groups)
+        specs, places = [], {}
+        for tied in groups:
+            if not self._map.is_local([slot.name for slot in tied]):
+                spec, axes = self._map.describe(_inventory.inspect(tied))
+                specs.append(spec)
+                places[spec.name] = _Place(tied[0], axes, holders[id(tied[0].array)] > 1)
+        schema = Schema(tuple(specs))
+        self._places = places
+        return schema
+
+    def snapshot(self, names: Sequence[str]) -> Mapping[str, TensorBytes]:
+        self._evaluate(names)
+        return {name: TensorBytes.from_numpy(self._place(name).view()) for name in names}
+
+    def apply(self, tensors: Mapping[str, TensorBytes]) -> None:
+        for name, tensor in tensors.items():
+            if tensor.shape != (shape := self._place(name).shape()):
+                raise ConfigurationError(f"{name!r} has the shape {shape}, not {tensor.shape}.")
+        for name, tensor in tensors.items():
+            self._place(name).write(tensor.to_numpy(), None, 0)
+        self._evaluate(tensors)
+
+    def read(self, targets: Mapping[Region, Floats]) -> None:
+        self._evaluate(region.name for region in targets)
+        for region, target in targets.items():
+            read_array(self._place(region.name).view()[region.index], target)
+
+    def write(self, values: Mapping[Region, Floats], keep: float = 0.0) -> None:
+        for region, flat in values.items():
+            place = self._place(region.name)
+            place.write(np.reshape(flat, place.shape(region.rows)), region.rows, keep)
+        self._evaluate(region.name for region in values)
+
+    def _place(self, name: str) -> _Place:
+        if name not in self._places:
+            raise ConfigurationError(f"The model has no array that is stored as {name!r}.")
+        return self._places[name]
+
+    def _evaluate(self, names: Iterable[str]) -> None:
+        evaluate({name: self._place(name).slot.array for name in names})

@@ -1,0 +1,125 @@
+"""Finds a module's tensors, under the names that they have without wrappers."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from gradientmail.adapters.mapping import TensorInfo
+from gradientmail.errors import ConfigurationError
+from gradientmail.serialization import Role
+
+_DTYPES = {
+    torch.float64: "F64",
+    torch.float32: "F32",
+    torch.float16: "F16",
+    torch.bfloat16: "BF16",
+    torch.int64: "I64",
+    torch.int32: "I32",
+    torch.int16: "I16",
+    torch.int8: "I8",
+    torch.uint64: "U64",
+    torch.uint32: "U32",
+    torch.uint16: "U16",
+    torch.uint8: "U8",
+    torch.bool: "BOOL",
+}
+# Where torch.compile and activation checkpointing keep the module that they wrap.
+_WRAPPED = frozenset({"_orig_mod", "_checkpoint_wrapped_module"})
+_PARALLEL = (nn.DataParallel, nn.parallel.DistributedDataParallel)
+_OR_KEEP_LOCAL = "or leave it out with TorchAdapter(model, keep_local=...)."
+
+
+@dataclass(frozen=True)
+class Slot:
+    """An attribute that holds a tensor. Buffers get reassigned, so the tensor is not kept."""
+
+    name: str
+    owner: nn.Module
+    attribute: str
+
+    @property
+    def tensor(self) -> torch.Tensor:
+        table = self.owner._buffers if self.is_buffer else self.owner._parameters
+        tensor = table.get(self.attribute)
+        if tensor is None:
+            raise ConfigurationError(
+                f"The tensor {self.name!r} has left the model. Change a model before joining a run."
+            )
+        return tensor
+
+    @property
+    def is_buffer(self) -> bool:
+        return self.attribute in self.owner._buffers
+
+    @property
+    def is_embedding(self) -> bool:
+        return isinstance(self.owner, nn.Embedding | nn.EmbeddingBag) and self.attribute == "weight"
+
+
+def slots(module: nn.Module, prefix: str = "") -> Iterator[Slot]:
+    """Every parameter and persistent buffer, once for each way to reach it."""
+    for attribute, tensor in (*module._parameters.items(), *module._buffers.items()):
+        if tensor is not None and attribute not in module._non_persistent_buffers_set:
+            yield Slot(prefix + attribute, module, attribute)
+    for name, child in module._modules.items():
+        if child is not None:
+            wrapped = name in _WRAPPED or (name == "module" and isinstance(module, _PARALLEL))
+            yield from slots(child, prefix if wrapped else f"{prefix}{name}.")
+
+
+def group_tied(found: Sequence[Slot]) -> list[list[Slot]]:
+    """The slots of each tensor, first the one whose name is stored."""
+    groups: dict[object, list[Slot]] = {}
+    # An embedding names the tie, as models that reuse it without a head have no other name.
+    for slot in sorted(found, key=lambda slot: (not slot.is_embedding, slot.name)):
+        tensor = slot.tensor
+        key: object = id(tensor)
+        if _flaw(tensor) is None and tensor.numel():
+            # By memory, since load_state_dict(assign=True) makes two Parameters of a tied one.
+            key = (tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride())
+        groups.setdefault(key, []).append(slot)
+    return list(groups.values())
+
+
+def inspect(tied: Sequence[Slot]) -> TensorInfo:
+    """Describe the tensor in these slots, or refuse one that cannot be synced."""
+    first = tied[0]
+    tensor = first.tensor
+    if flaw := _flaw(tensor):
+        raise ConfigurationError(f"The tensor {first.name!r} {flaw}, {_OR_KEEP_LOCAL}")
+    role: Role = "buffer"
+    if parameters := [slot.tensor for slot in tied if not slot.is_buffer]:
+        role = "trainable" if any(each.requires_grad for each in parameters) else "frozen"
+    names = [slot.name for slot in tied]
+    return TensorInfo(names, _DTYPES[tensor.dtype], tuple(tensor.shape), role, first.is_embedding)
+
+
+def refuse_overlap(trainable: Sequence[Slot]) -> None:
+    """Refuse different views of the same values, which would get every correction twice."""
+    starts: dict[object, Slot] = {}
+    for slot in trainable:
+        tensor = slot.tensor
+        other = starts.setdefault((tensor.device, tensor.data_ptr()), slot)
+        if other is not slot and tensor.numel():
+            raise ConfigurationError(
+                f"The tensor {slot.name!r} is another view of the memory of {other.name!r}."
+                f" Tie them as one Parameter and take the view in forward(), {_OR_KEEP_LOCAL}"
+            )
+
+
+def _flaw(tensor: torch.Tensor) -> str | None:
+    if isinstance(tensor, nn.parameter.UninitializedTensorMixin):
+        return "belongs to a lazy module that has not run yet. Run one batch through the model"
+    if tensor.is_meta:
+        return "is on the meta device and has no values. Load the weights first"
+    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        return f"is a {type(tensor).__name__}, which hides its values. Use a plain tensor"
+    if tensor.layout != torch.strided or tensor.is_nested:
+        return "is sparse or nested. Make it dense"
+    if tensor.dtype not in _DTYPES:
+        return f"has the unsupported dtype {tensor.dtype}. Use floats of 16 to 64 bits or integers"
+    if tensor.numel() and not tensor.untyped_storage().nbytes():
+        return "has no storage, as when it is sharded or offloaded. Materialise it first"
+    return None
