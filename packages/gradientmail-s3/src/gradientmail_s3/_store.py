@@ -9,13 +9,14 @@ from typing import TYPE_CHECKING, ClassVar, TypedDict, TypeVar
 
 import obstore
 from obstore.exceptions import AlreadyExistsError, BaseError
+from obstore.store import MemoryStore
 
 from gradientmail.errors import MailboxError, MailboxUnavailableError
 from gradientmail.mailbox import BlockingMailbox, Data, Entry, check_size
 from gradientmail_s3._failures import diagnose, is_missing_key
 
 if TYPE_CHECKING:
-    from obstore import ObjectMeta
+    from obstore import ObjectMeta, PutMode
     from obstore.store import ClientConfig, ObjectStore, RetryConfig
 
 _T = TypeVar("_T")
@@ -86,14 +87,12 @@ class ObjectStoreMailbox(BlockingMailbox):
         return self._request("read", repr(key), get)
 
     def put_sync(self, key: str, data: Data) -> None:
-        self._request(
-            "write", repr(key), lambda: obstore.put(self._store, key, data, use_multipart=False)
-        )
+        self._request("write", repr(key), lambda: self._put(key, data, "overwrite"))
 
     def create_sync(self, key: str, data: Data) -> bool:
         def create() -> bool:
             try:
-                obstore.put(self._store, key, data, mode="create", use_multipart=False)
+                self._put(key, data, "create")
             except AlreadyExistsError:
                 return False
             return True
@@ -127,6 +126,11 @@ class ObjectStoreMailbox(BlockingMailbox):
             return tuple(itertools.islice(found, limit))
 
         return self._request("list", repr(prefix) if prefix else "the objects", entries)
+
+    def _put(self, key: str, data: Data, mode: "PutMode") -> None:
+        if isinstance(self._store, MemoryStore):  # It would keep the caller's buffer.
+            data = bytes(data)
+        obstore.put(self._store, key, data, mode=mode, use_multipart=False)
 
     def _request(self, verb: str, what: str, call: Callable[[], _T]) -> _T:
         if ObjectStoreMailbox._client_process is None:

@@ -20,12 +20,20 @@ def open_mailbox(location: Location) -> Mailbox:
     """
     if isinstance(location, Mailbox):
         return location
-    if not isinstance(location, str | os.PathLike) or not (text := os.fspath(location)).strip():
+    is_text = isinstance(location, str | os.PathLike)
+    if not is_text or not (text := os.fsdecode(location)).strip():
+        given = "an empty string" if is_text else type(location).__name__
         raise ConfigurationError(
-            f"A mailbox is a URL such as 's3://bucket/run', a folder or a Mailbox, not {location!r}."
+            f"A mailbox is a URL such as 's3://bucket/run', a folder or a Mailbox, not {given}."
         )
+    # One letter before a colon is a Windows drive.
     match = re.match(r"\s*([A-Za-z][A-Za-z0-9+.-]+):(/+)(.*)", text, re.DOTALL)
     if match is None:
+        if "://" in text[2:]:
+            raise ConfigurationError(
+                "The location holds '://' but does not start with a scheme. Write it like"
+                " 's3://bucket/run', without quotes or anything else in front."
+            )
         scheme, url = "file", text
     else:
         scheme = match[1].lower()

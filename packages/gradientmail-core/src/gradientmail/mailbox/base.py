@@ -1,12 +1,12 @@
 """The interface between gradientmail and a store."""
 
-import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
 from gradientmail.errors import CorruptObjectError
+from gradientmail.mailbox._threads import on_own_thread
 
 Data: TypeAlias = bytes | bytearray | memoryview
 
@@ -66,7 +66,10 @@ class Mailbox(ABC):
 
 
 class BlockingMailbox(Mailbox):
-    """A mailbox over a synchronous client. Each method's twin runs on a worker thread."""
+    """A mailbox over a synchronous client. Each call of a twin runs on a thread of its own.
+
+    Cancelling a request does not stop its thread, so a write may still land.
+    """
 
     @abstractmethod
     def get_sync(self, key: str, limit: int | None = None) -> Data | None:
@@ -89,19 +92,19 @@ class BlockingMailbox(Mailbox):
         """See ``Mailbox.list``."""
 
     async def get(self, key: str, limit: int | None = None) -> Data | None:
-        return await asyncio.to_thread(self.get_sync, key, limit)
+        return await on_own_thread(self.get_sync, key, limit)
 
     async def put(self, key: str, data: Data) -> None:
-        await asyncio.to_thread(self.put_sync, key, data)
+        await on_own_thread(self.put_sync, key, data)
 
     async def create(self, key: str, data: Data) -> bool:
-        return await asyncio.to_thread(self.create_sync, key, data)
+        return await on_own_thread(self.create_sync, key, data)
 
     async def delete(self, keys: Sequence[str]) -> None:
-        await asyncio.to_thread(self.delete_sync, keys)
+        await on_own_thread(self.delete_sync, keys)
 
     async def list(self, prefix: str = "", limit: int | None = None) -> Sequence[Entry]:
-        return await asyncio.to_thread(self.list_sync, prefix, limit)
+        return await on_own_thread(self.list_sync, prefix, limit)
 
 
 def check_size(key: str, size: int, limit: int | None) -> None:

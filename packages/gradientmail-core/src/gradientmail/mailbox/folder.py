@@ -4,42 +4,75 @@ import contextlib
 import errno
 import itertools
 import os
-import secrets
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from pathlib import Path
 from typing import Self
-from urllib.parse import urlsplit
-from urllib.request import url2pathname
+from urllib.parse import unquote
 
 from gradientmail.errors import ConfigurationError, MailboxError, MailboxUnavailableError
+from gradientmail.mailbox import _files
 from gradientmail.mailbox.base import BlockingMailbox, Data, Entry, check_size
 
-# What a network file system reports while its server is away.
-_PASSING = {errno.ESTALE, errno.EIO, errno.ETIMEDOUT, errno.EAGAIN, errno.EHOSTDOWN, errno.ENOTCONN}
+_PASSING = {
+    # A network file system's server is away.
+    *(errno.ESTALE, errno.EIO, errno.ETIMEDOUT, errno.EAGAIN, errno.EHOSTDOWN, errno.ENOTCONN),
+    # This machine is short of something for the moment.
+    *(errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EBUSY),
+    # Another node removed an old draft or an empty folder during this write.
+    errno.ENOENT,
+}
+_CURES = {
+    errno.ENOSPC: "The disk is full: free some space.",
+    errno.EDQUOT: "The disk quota is used up: free some space.",
+    errno.EFBIG: "Raise the limit on the size of files (ulimit -f).",
+    errno.EACCES: "Every node's user must be able to read and write there.",
+    errno.EPERM: "Every node's user must be able to read and write there.",
+    errno.EROFS: "Use a folder that can be written.",
+    errno.ENOTDIR: "Part of that path is a file: name a folder.",
+    errno.EISDIR: "The folder holds something else: use an empty one.",
+}
+_NO_LINKS = {errno.EPERM, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS, errno.EXDEV}
+_WRITES_PER_SWEEP = 1000
 
 
 class FolderMailbox(BlockingMailbox):
     """Holds a run as files under ``path``, which is made at the first write.
 
-    An object is written to a hidden file and synced, then linked or renamed into place, so it
-    appears whole or not at all. The file system must support hard links.
+    An object is written as a draft and synced, then linked or renamed into place, so it appears
+    whole or not at all. The file system must support hard links. Names that start with a dot
+    (drafts, ``.DS_Store``, ``.nfs0001``) are not objects.
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self._root = Path(path).expanduser().absolute()
+        try:
+            self._root = Path(path).expanduser().absolute()
+        except RuntimeError:
+            raise ConfigurationError(
+                f"{os.fspath(path)!r} starts with the home of an unknown user. For your own, write"
+                " '~/'."
+            ) from None
+        if "\0" in str(self._root):
+            raise ConfigurationError(f"The path {str(self._root)!r} holds a NUL. Remove it.")
+        self._drafts = self._root / ".drafts"
+        self._writes = itertools.count()
 
     @classmethod
     def from_url(cls, url: str) -> Self:
         """The mailbox at a ``file://`` URL or a plain path."""
         if not url.startswith("file:/"):
             return cls(url)
-        parts = urlsplit(url.replace("#", "%23").replace("?", "%3F"))
-        if parts.netloc not in ("", "localhost", "~", ".", ".."):
-            raise ConfigurationError(
-                f"{url!r} names the host {parts.netloc!r}. Write 'file:///absolute/path', with"
-                " three slashes, or a plain path."
-            )
-        return cls(parts.netloc.removeprefix("localhost") + url2pathname(parts.path))
+        path = url.removeprefix("file:")
+        if path.startswith("//"):
+            host, slash, rest = path[2:].partition("/")
+            if host.lower() not in ("", "localhost", "~", ".", "..") or not host + slash:
+                raise ConfigurationError(
+                    "A file URL takes no host. Write 'file:///absolute/path', with three slashes,"
+                    " or a plain path."
+                )
+            path = host.lower().removeprefix("localhost") + slash + rest
+        if os.name == "nt" and path[2:3] == ":":
+            path = path[1:]
+        return cls(unquote(path))
 
     @property
     def url(self) -> str:
@@ -49,7 +82,7 @@ class FolderMailbox(BlockingMailbox):
         with (
             self._translated("read", key),
             contextlib.suppress(FileNotFoundError),
-            (self._root / key).open("rb") as file,
+            self._path(key).open("rb") as file,
         ):
             check_size(key, os.fstat(file.fileno()).st_size, limit)
             return file.read()
@@ -57,12 +90,12 @@ class FolderMailbox(BlockingMailbox):
 
     def put_sync(self, key: str, data: Data) -> None:
         with self._translated("write", key):
-            self._write(key, data, os.replace)
+            self._write(self._path(key), data, os.replace)
 
     def create_sync(self, key: str, data: Data) -> bool:
         with self._translated("create", key):
             try:
-                self._write(key, data, os.link)
+                self._write(self._path(key), data, self._link)
             except FileExistsError:
                 return False
         return True
@@ -70,52 +103,67 @@ class FolderMailbox(BlockingMailbox):
     def delete_sync(self, keys: Sequence[str]) -> None:
         for key in keys:
             with self._translated("delete", key):
-                (self._root / key).unlink(missing_ok=True)
+                path = self._path(key)
+                path.unlink(missing_ok=True)
+            # Empty folders would pile up and slow every listing. The few at the top stay.
+            with contextlib.suppress(OSError):
+                for folder in path.parents[: max(key.count("/") - 1, 0)]:
+                    folder.rmdir()
 
     def list_sync(self, prefix: str = "", limit: int | None = None) -> Sequence[Entry]:
-        with self._translated("list", prefix):
-            return tuple(itertools.islice(self._walk(prefix), limit))
+        folder = self._path(prefix.removesuffix("/")) if prefix else self._root
+        with self._translated("list", prefix), contextlib.closing(_walk(folder, prefix)) as found:
+            return tuple(itertools.islice(found, limit))
 
-    def _write(self, key: str, data: Data, place: Callable[[Path, Path], None]) -> None:
-        path = self._root / key
-        path.parent.mkdir(parents=True, exist_ok=True)
-        draft = path.with_name(f".{secrets.token_hex(8)}.tmp")
+    def _path(self, key: str) -> Path:
+        odd = any(character in key for character in "\\:\0")
+        if odd or any(not part or part.startswith(".") for part in key.split("/")):
+            raise MailboxError(
+                f"{key!r} is not a key in {self._root}. A key is names joined by single slashes,"
+                " none of which starts with a dot."
+            )
+        return self._root / key
+
+    def _write(self, path: Path, data: Data, place: Callable[[Path, Path], None]) -> None:
+        with _files.draft(self._drafts, data, next(self._writes) % _WRITES_PER_SWEEP == 0) as draft:
+            _files.move_in(draft, path, place)
+
+    def _link(self, draft: Path, path: Path) -> None:
         try:
-            with draft.open("xb") as file:
-                file.write(data)
-                file.flush()
-                os.fsync(file.fileno())
-            place(draft, path)
-        finally:
-            draft.unlink(missing_ok=True)
-        _sync_folder(path.parent)
-
-    def _walk(self, prefix: str) -> Iterator[Entry]:
-        with contextlib.suppress(FileNotFoundError), os.scandir(self._root / prefix) as children:
-            for child in children:
-                if child.name.startswith("."):
-                    continue
-                if child.is_dir():
-                    yield from self._walk(f"{prefix}{child.name}/")
-                    continue
-                with contextlib.suppress(FileNotFoundError):
-                    stat = child.stat()
-                    yield Entry(
-                        prefix + child.name, stat.st_size, f"{stat.st_ino}-{stat.st_mtime_ns}"
-                    )
+            os.link(draft, path)
+        except OSError as error:
+            if error.errno not in _NO_LINKS:
+                raise
+            # Checking and then renaming would let two nodes both create one record.
+            raise MailboxError(
+                f"The file system of {self._root} has no hard links, which create-once needs."
+                " Use a local disk (not FAT or exFAT), NFS or a bucket."
+            ) from error
 
     @contextlib.contextmanager
     def _translated(self, verb: str, key: str) -> Iterator[None]:
         try:
             yield
         except OSError as error:
-            kind = MailboxUnavailableError if error.errno in _PASSING else MailboxError
-            raise kind(f"Cannot {verb} {key!r} in {self._root}: {error.strerror}.") from error
+            what = repr(key) if key else "the objects"
+            said = f"Cannot {verb} {what} in {self._root}: {error.strerror}."
+            if error.errno in _PASSING:
+                raise MailboxUnavailableError(f"{said} Check that it is mounted.") from error
+            cure = _CURES.get(error.errno or 0, "Check the path and its disk.")
+            raise MailboxError(f"{said} {cure}") from error
 
 
-def _sync_folder(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+def _walk(folder: str | Path, prefix: str) -> Generator[Entry, None, None]:
+    with contextlib.suppress(FileNotFoundError), os.scandir(folder) as children:
+        for child in children:
+            if child.name.startswith("."):
+                continue
+            if child.is_dir(follow_symlinks=False):
+                yield from _walk(child.path, f"{prefix}{child.name}/")
+                continue
+            try:
+                stat = child.stat(follow_symlinks=False)
+            except FileNotFoundError:
+                continue
+            tag = f"{stat.st_ino}-{stat.st_mtime_ns}-{stat.st_size}"
+            yield Entry(prefix + child.name, stat.st_size, tag)

@@ -23,7 +23,7 @@ class MemoryMailbox(Mailbox):
 
     async def get(self, key: str, limit: int | None = None) -> bytes | None:
         with self._lock:
-            stored = self._folder(key).get(key)
+            stored = self._folders.get(_folder_of(key), {}).get(key)
         if stored is None:
             return None
         check_size(key, len(stored[0]), limit)
@@ -42,7 +42,10 @@ class MemoryMailbox(Mailbox):
     async def delete(self, keys: Sequence[str]) -> None:
         with self._lock:
             for key in keys:
-                self._folder(key).pop(key, None)
+                folder = self._folder(key)
+                folder.pop(key, None)
+                if not folder:
+                    del self._folders[_folder_of(key)]
 
     async def list(self, prefix: str = "", limit: int | None = None) -> Sequence[Entry]:
         with self._lock:
@@ -55,8 +58,12 @@ class MemoryMailbox(Mailbox):
             return tuple(itertools.islice(entries, limit))
 
     def _folder(self, key: str) -> dict[str, tuple[bytes, Entry]]:
-        return self._folders.setdefault(key[: key.rfind("/") + 1], {})
+        return self._folders.setdefault(_folder_of(key), {})
 
     def _freeze(self, key: str, data: Data) -> tuple[bytes, Entry]:
         frozen = bytes(data)
         return frozen, Entry(key, len(frozen), str(next(self._writes)))
+
+
+def _folder_of(key: str) -> str:
+    return key[: key.rfind("/") + 1]
