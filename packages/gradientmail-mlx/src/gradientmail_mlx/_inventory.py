@@ -5,7 +5,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import mlx.core as mx
-from mlx.nn import layers
+from mlx.nn.layers.base import Module
+from mlx.nn.layers.containers import Sequential
+from mlx.nn.layers.convolution import Conv1d, Conv2d, Conv3d
+from mlx.nn.layers.convolution_transpose import ConvTranspose1d, ConvTranspose2d, ConvTranspose3d
+from mlx.nn.layers.embedding import Embedding
+from mlx.nn.layers.linear import Bilinear
+from mlx.nn.layers.normalization import BatchNorm
 
 from gradientmail.adapters.mapping import Axes, TensorInfo
 from gradientmail.errors import ConfigurationError
@@ -28,13 +34,13 @@ _DTYPES = {
 }
 # By type, never by shape: a 3x3 kernel on 3 channels has the same shape in both layouts.
 _WEIGHT_AXES: dict[type, Axes] = {
-    layers.Conv1d: (0, 2, 1),
-    layers.Conv2d: (0, 3, 1, 2),
-    layers.Conv3d: (0, 4, 1, 2, 3),
-    layers.ConvTranspose1d: (2, 0, 1),
-    layers.ConvTranspose2d: (3, 0, 1, 2),
-    layers.ConvTranspose3d: (4, 0, 1, 2, 3),
-    layers.Bilinear: (0, 2, 1),
+    Conv1d: (0, 2, 1),
+    Conv2d: (0, 3, 1, 2),
+    Conv3d: (0, 4, 1, 2, 3),
+    ConvTranspose1d: (2, 0, 1),
+    ConvTranspose2d: (3, 0, 1, 2),
+    ConvTranspose3d: (4, 0, 1, 2, 3),
+    Bilinear: (0, 2, 1),
 }
 _STATISTICS = frozenset({"running_mean", "running_var"})
 
@@ -54,7 +60,7 @@ class Slot:
         return array
 
 
-def slots(module: layers.Module, prefix: str = "", trainable: bool = True) -> Iterator[Slot]:
+def slots(module: Any, prefix: str = "", trainable: bool = True) -> Iterator[Slot]:
     """What ``module.parameters()`` holds, once for each way to reach it."""
 
     def visit(holder: Any, key: str | int, path: str, trainable: bool) -> Iterator[Slot]:
@@ -62,10 +68,10 @@ def slots(module: layers.Module, prefix: str = "", trainable: bool = True) -> It
         if not module.valid_parameter_filter(module, path, value):
             return
         trainable = trainable and module.trainable_parameter_filter(module, path, value)
-        name = path.removeprefix("layers.") if isinstance(module, layers.Sequential) else path
+        name = path.removeprefix("layers.") if isinstance(module, Sequential) else path
         if isinstance(value, mx.array):
             yield Slot(prefix + name, holder, key, trainable)
-        elif isinstance(value, layers.Module):
+        elif isinstance(value, Module):
             yield from slots(value, f"{prefix}{name}.", trainable)
         else:
             for inner in value if isinstance(value, dict) else range(len(value)):
@@ -97,12 +103,12 @@ def inspect(tied: Sequence[Slot]) -> TensorInfo:
         )
     dtype = _DTYPES[array.dtype]
     role: Role = "frozen"
-    if isinstance(holder, layers.BatchNorm) and first.key in _STATISTICS:
+    if isinstance(holder, BatchNorm) and first.key in _STATISTICS:
         role = "buffer"
     elif any(slot.trainable for slot in tied):
         role = "trainable" if dtype in FLOAT_DTYPES else "buffer"
     axes, embedding = None, False
     if first.key == "weight":
         axes = next((_WEIGHT_AXES[c] for c in type(holder).__mro__ if c in _WEIGHT_AXES), None)
-        embedding = isinstance(holder, layers.Embedding)
+        embedding = isinstance(holder, Embedding)
     return TensorInfo([slot.name for slot in tied], dtype, array.shape, role, embedding, axes)

@@ -38,7 +38,9 @@ def as_numpy(array: mx.array) -> NDArray[Any]:
 def as_array(array: NDArray[Any]) -> mx.array:
     """A copy of ``array``, in the same dtype."""
     if array.dtype == DTYPES["BF16"]:
-        return mx.array(array.view(np.uint16)).view(mx.bfloat16)
+        return as_array(array.view(np.uint16)).view(mx.bfloat16)
+    if any(stride < 0 for stride in array.strides):
+        array = array.copy()
     return mx.array(array, mx.float64 if array.dtype == np.float64 else None)
 
 

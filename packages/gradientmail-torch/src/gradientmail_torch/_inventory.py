@@ -110,7 +110,7 @@ def refuse_overlap(trainable: Sequence[Slot]) -> None:
 
 
 def _flaw(tensor: torch.Tensor) -> str | None:
-    if isinstance(tensor, nn.parameter.UninitializedTensorMixin):
+    if isinstance(tensor, nn.UninitializedParameter | nn.UninitializedBuffer):
         return "belongs to a lazy module that has not run yet. Run one batch through the model"
     if tensor.is_meta:
         return "is on the meta device and has no values. Load the weights first"
