@@ -1,5 +1,6 @@
 """Moves values between NumPy and MLX."""
 
+import contextlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -46,6 +47,10 @@ def as_array(array: NDArray[Any]) -> mx.array:
 
 def evaluate(arrays: Mapping[str, mx.array]) -> None:
     """Evaluate a model's arrays on this thread, or say what the user must change."""
+    with contextlib.suppress(RuntimeError, ValueError):
+        mx.eval(*arrays.values())
+        return
+    # Once more, one by one, to name the array at fault.
     for name, array in arrays.items():
         try:
             mx.eval(array)

@@ -81,15 +81,14 @@ class MlxAdapter(Adapter):
         self._map = TensorMap(
             rename=rename, transpose=transpose, keep_local=keep_local, buffers=buffers
         )
-        arrays = {slot.name: slot.array for slot in _inventory.slots(model)}
-        self._map.check(arrays)
+        self._map.check([slot.name for slot in _inventory.slots(model)])
         self._places: dict[str, _Place] = {}
         self.schema()
-        # A new model is lazy, and training may go on in another thread, where it would fail.
-        evaluate(arrays)
 
     def schema(self) -> Schema:
         groups = _inventory.group_tied(list(_inventory.slots(self._model)))
+        # A new model is lazy, and training may go on in another thread, where it would fail.
+        evaluate({tied[0].name: tied[0].array for tied in groups})
         holders = Counter(id(tied[0].array) for tied in groups)
         specs, places = [], {}
         for tied in groups:
