@@ -135,3 +135,21 @@ os.wait()
 assert mailbox.get_sync("key") == b"x"
 """
     subprocess.run([sys.executable, "-c", script, moto_url], check=True, timeout=60)
+
+
+def test_only_the_process_that_used_a_store_frees_it():
+    script = """
+import os, weakref
+from obstore.store import MemoryStore
+from gradientmail_s3 import ObjectStoreMailbox
+
+store = MemoryStore()
+mailbox, store = ObjectStoreMailbox(store, "test://"), weakref.ref(store)
+mailbox.put_sync("key", b"x")
+child = os.fork() == 0
+del mailbox
+if child:
+    os._exit(store() is None)
+assert os.wait()[1] == 0 and store() is None
+"""
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=60)

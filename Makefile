@@ -1,0 +1,109 @@
+# Each target makes the virtual environment that it needs. `make` alone lists them.
+
+PYTHON ?= python3
+VENV ?= .venv
+DEMO_VENV ?= .venv-demo
+WORKERS ?= 2
+
+BIN := $(VENV)/bin
+TOOLS := .tools
+CONSTRAINTS := requirements/constraints.txt
+REQUIREMENTS := $(filter-out $(CONSTRAINTS),$(wildcard requirements/*.txt))
+INSTALL := -m pip install --quiet --disable-pip-version-check --no-compile -c $(CONSTRAINTS)
+PACKAGE_CHECKS := check-core check-core-newest check-core-lowest check-mlx check-torch check-s3 check-gcs
+
+# Through the environment, a file name with spaces or quotes reaches the demo whole.
+export TEXT
+export PATH := $(PATH):$(CURDIR)/$(TOOLS)/conda/bin:$(CURDIR)/$(TOOLS)/npm/node_modules/.bin
+
+.PHONY: help demo test test-slow lint format lint-workflows soak bench bench-quality venv tools \
+	wheels check-packages $(PACKAGE_CHECKS) check-install clean
+
+help:
+	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/\1|\2/p' Makefile | awk -F'|' '{printf "%-16s%s\n", $$1, $$2}'
+
+demo: $(DEMO_VENV)/.installed ## Train one GPT from torch and MLX (TEXT=FILE for your own text)
+	$(DEMO_VENV)/bin/python examples/gpt/demo.py $(if $(TEXT),--text "$$TEXT") $(ARGS)
+
+test: venv ## Run every test except the slow ones (ARGS go to pytest)
+	$(BIN)/python -m pytest -n $(WORKERS) -m "not slow" $(ARGS)
+
+test-slow: venv ## Run the slow tests
+	$(BIN)/python -m pytest -n $(WORKERS) -m slow $(ARGS)
+
+lint: venv ## Check style, types and layers
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: venv ## Fix what ruff can
+	$(BIN)/ruff check --fix-only
+	$(BIN)/ruff format
+
+lint-workflows: $(TOOLS)/conda/.installed ## Check the GitHub Actions workflow
+	$(TOOLS)/conda/bin/actionlint .github/workflows/*.yml
+
+soak: venv ## Simulate 5,000 runs with faults
+	$(BIN)/python -m gradientmail.testing.simulation --seeds 5000 $(ARGS)
+
+bench: venv ## Measure speed and traffic
+	$(BIN)/python -m benchmarks $(ARGS)
+
+bench-quality: venv ## Measure held-out loss
+	$(BIN)/python -m benchmarks.quality $(ARGS)
+
+check-packages: $(PACKAGE_CHECKS) ## Test each wheel alone, in a clean environment
+
+check-core check-mlx check-torch check-s3 check-gcs: check-%: wheels
+	.ci/check-package $* $(PYTHON)
+
+check-core-newest: wheels
+	.ci/check-package core "$$(.ci/newest-python)"
+
+check-core-lowest: wheels
+	.ci/check-package core $(PYTHON) --lowest
+
+check-install: wheels ## Run `gradientmail demo` from the wheels and from git, outside the checkout
+	.ci/check-install $(PYTHON)
+
+wheels: .venv-build/.installed ## Build the distributions into dist/
+	rm -rf dist
+	for source in packages/* examples/plugins/gcs; do \
+		.venv-build/bin/python -m build --quiet --no-isolation --outdir dist $$source || exit; \
+	done
+
+venv: $(VENV)/.installed ## Make the development environment
+
+tools: $(TOOLS)/conda/.installed $(TOOLS)/npm/.installed ## Install MinIO, Azurite and actionlint (needs micromamba and npm)
+
+clean: ## Remove environments, tools and builds
+	rm -rf .venv .venv-demo .venv-build .tools dist
+
+define new-venv
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("gradientmail needs Python 3.11 or newer: try make PYTHON=python3.11")'
+	$(PYTHON) -m venv $(@D)
+endef
+
+$(VENV)/.installed: pyproject.toml $(CONSTRAINTS) $(REQUIREMENTS)
+	$(new-venv)
+	$(@D)/bin/python $(INSTALL) -e ".[torch,mlx]" $(addprefix -r ,$(REQUIREMENTS))
+	@touch $@
+
+$(DEMO_VENV)/.installed: pyproject.toml $(CONSTRAINTS)
+	$(new-venv)
+	$(@D)/bin/python $(INSTALL) -e ".[torch,mlx]"
+	@touch $@
+
+.venv-build/.installed:
+	$(new-venv)
+	$(@D)/bin/python $(INSTALL) "build>=1.4" "hatchling>=1.27"
+	@touch $@
+
+$(TOOLS)/conda/.installed:
+	micromamba create --yes --quiet --prefix "$(CURDIR)/$(@D)" --override-channels -c conda-forge minio-server actionlint
+	@touch $@
+
+$(TOOLS)/npm/.installed:
+	npm install --prefix "$(CURDIR)/$(@D)" --no-audit --no-fund --loglevel=error azurite@3
+	@touch $@
