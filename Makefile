@@ -70,7 +70,7 @@ check-install: wheels ## Run `gradientmail demo` from the wheels and from git, o
 wheels: .venv-build/.installed ## Build the distributions into dist/
 	rm -rf dist
 	for source in packages/* examples/plugins/gcs; do \
-		.venv-build/bin/python -m build --quiet --no-isolation --outdir dist $$source || exit; \
+		.venv-build/bin/python -m build --quiet --quiet --no-isolation --outdir dist $$source || exit; \
 	done
 
 venv: $(VENV)/.installed ## Make the development environment
