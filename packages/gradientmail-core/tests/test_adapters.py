@@ -126,7 +126,7 @@ def describe_a_dict_of_arrays():
     )
     def it_refuses_what_it_cannot_sync_by_name(array, words):
         with pytest.raises(ConfigurationError, match=words):
-            adapt({"w": array}).schema()
+            adapt({"b": np.zeros(2), "w": array}).schema()
 
     def it_is_not_what_other_objects_are_taken_for():
         with pytest.raises(MissingPluginError, match="model of type list"):

@@ -1,11 +1,11 @@
 """The tests that every adapter must pass."""
 
+import warnings
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
-import pytest
 from numpy.typing import NDArray
 
 from gradientmail import adapters
@@ -32,7 +32,8 @@ class AdapterSuite:
     """Subclass this under a name that starts with ``Test``, and say how your models work.
 
     Implement ``build``, ``values`` and ``train`` with the framework alone: they are what the
-    adapter is checked against. Override ``adapt`` if no installed plugin knows the model.
+    adapter is checked against. Override ``adapt`` if no installed plugin knows the model, and
+    ``float_dtypes`` if the framework lacks some.
     """
 
     float_dtypes: ClassVar[tuple[str, ...]] = tuple(sorted(FLOAT_DTYPES))
@@ -53,11 +54,16 @@ class AdapterSuite:
         """The adapter under test."""
         return adapters.adapt(model)
 
-    @pytest.fixture(params=sorted(FLOAT_DTYPES))
-    def dtype(self, request: pytest.FixtureRequest) -> str:
-        if request.param not in self.float_dtypes:
-            pytest.skip(f"The framework has no {request.param}.")
-        return str(request.param)
+    def pytest_generate_tests(self, metafunc: Any) -> None:
+        # A hook rather than marks, so that importing gradientmail.testing needs no pytest.
+        cases = {
+            "dtype": self.float_dtypes,
+            "keep": (0.0, 0.5, 1.0),
+            "names": (("matrix",), ("count", *_SHAPES)),
+        }
+        for argument, values in cases.items():
+            if argument in metafunc.fixturenames:
+                metafunc.parametrize(argument, values)
 
     def _start(self, arrays: Arrays) -> tuple[Any, adapters.Adapter]:
         model = self.build({name: array.copy() for name, array in arrays.items()})
@@ -85,7 +91,6 @@ class AdapterSuite:
         _assert_same({name: before[name].to_numpy() for name in before}, arrays)
         _assert_same({name: after[name].to_numpy() for name in after}, _trained(arrays))
 
-    @pytest.mark.parametrize("names", [("matrix",), ("count", *_SHAPES)], ids=["one", "all"])
     def test_apply_overwrites_just_those_tensors(self, dtype: str, names: tuple[str, ...]) -> None:
         arrays, others = _arrays(dtype), _arrays(dtype, seed=1)
         model, adapter = self._start(arrays)
@@ -117,8 +122,6 @@ class AdapterSuite:
             {str(r): trained[r.name][r.index].astype(np.float32).ravel() for r in targets},
         )
 
-    @pytest.mark.filterwarnings("error")
-    @pytest.mark.parametrize("keep", [0.0, 0.5, 1.0])
     def test_write_changes_just_the_regions_and_rounds_once(self, dtype: str, keep: float) -> None:
         arrays = _arrays(dtype)
         model, adapter = self._start(arrays)
@@ -126,7 +129,8 @@ class AdapterSuite:
         values = _flats(arrays)
         for flat in values.values():
             flat.flags.writeable = False
-        adapter.write(values, keep)
+        with warnings.catch_warnings(action="error"):
+            adapter.write(values, keep)
         expected = _trained(arrays)
         for region, flat in values.items():
             part = expected[region.name][region.index]
@@ -140,7 +144,6 @@ class AdapterSuite:
         adapter.write({Region("vector"): np.ones(4, np.float32)})
         _assert_same(self.values(model), {"vector": np.ones(4, DTYPES[dtype])})
 
-    @pytest.mark.parametrize("keep", [0.0, 1.0])
     def test_written_values_may_be_reused_at_once(self, dtype: str, keep: float) -> None:
         model, adapter = self._start({"vector": np.zeros(4, DTYPES[dtype])})
         flat = np.ones(4, np.float32)
