@@ -3,14 +3,31 @@
 import functools
 from collections.abc import Mapping
 
+import numpy as np
+
 from gradientmail.adapters import Adapter, NumpyAdapter
+from gradientmail.algorithms import (
+    ClippedMean,
+    Median,
+    Nesterov,
+    RadialDirectional,
+    TrimmedMean,
+    WeightedMean,
+)
 from gradientmail.backends import NumpyBackend
+from gradientmail.codecs.floats import Bf16, Fp32
+from gradientmail.codecs.integers import Int4, Int8
+from gradientmail.codecs.sparse import Sparse, TopK
 from gradientmail.mailbox.memory import MemoryMailbox
 from gradientmail.plugins import Factories, hookimpl
 
 
 def _adapt_dict(model: object) -> Adapter | None:
-    return NumpyAdapter(model) if isinstance(model, Mapping) else None
+    # An MLX module is a dict too, as is a JAX pytree.
+    values = model.values() if isinstance(model, Mapping) else ()
+    if isinstance(model, Mapping) and any(isinstance(value, np.ndarray) for value in values):
+        return NumpyAdapter(model)
+    return None
 
 
 @functools.cache
@@ -36,3 +53,19 @@ def gradientmail_mailboxes() -> Factories:
 @hookimpl
 def gradientmail_backends() -> Factories:
     return {"numpy": NumpyBackend}
+
+
+@hookimpl
+def gradientmail_codecs() -> Factories:
+    return {codec.name: codec for codec in (Fp32, Bf16, Int8, Int4, TopK, Sparse)}
+
+
+@hookimpl
+def gradientmail_merges() -> Factories:
+    merges = (WeightedMean, RadialDirectional, ClippedMean, TrimmedMean, Median)
+    return {merge.name: merge for merge in merges}
+
+
+@hookimpl
+def gradientmail_optimizers() -> Factories:
+    return {"nesterov": Nesterov}

@@ -1,0 +1,147 @@
+"""The settings of a run, which all of its nodes share."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+from gradientmail import plugins
+from gradientmail.algorithms.merges import Merge, RadialDirectional, WeightedMean
+from gradientmail.algorithms.outer import OuterOptimizer, optimizer_named
+from gradientmail.algorithms.partitions import PARTITIONS
+from gradientmail.codecs import codec_named
+from gradientmail.errors import ConfigurationError, MissingPluginError
+from gradientmail.limits import MAX_FRAGMENTS, MAX_LEARNERS
+from gradientmail.settings import fraction, positive, whole, word
+
+__all__ = ["DiLoCo", "RadialDirectional", "WeightedMean"]
+
+_WEIGHTINGS: Mapping[str, Callable[[int, int], float]] = {
+    "samples": lambda steps, samples: float(samples),
+    "throughput": lambda steps, samples: samples * samples / steps,
+    "equal": lambda steps, samples: 1.0,
+}
+_ALIGNMENTS = ("carry", "overwrite", "blend")
+
+
+@dataclass(frozen=True, kw_only=True)
+class DiLoCo:
+    """Decoupled DiLoCo: learners train alone, and merge one fragment of the model at a time.
+
+    Attributes:
+        sync_every: Steps of the fastest learner between two commits of a fragment.
+        fragments: How many pieces the model syncs in. A model with fewer tensors gets fewer.
+        codec: ``fp32``, ``bf16``, ``int8``, ``int4``, ``topk`` or a plugin's.
+        merge: A ``Merge``, or its name: ``mean``, ``rda``, ``clipped``, ``trimmed``, ``median``.
+        weighting: A delta's weight: its ``samples``, ``throughput`` (samples squared over steps,
+            as in the paper) or ``equal``.
+        alignment: What a commit does to a learner's weights. ``carry`` keeps the work done since
+            the delta was sent, ``overwrite`` drops it, and ``blend`` mixes.
+        blend: The share of the local weights that ``blend`` keeps.
+        partition: ``balanced`` by size, or ``strided`` by numbered block.
+        overlap_steps: The most steps a learner takes while its round is open. By default it never
+            waits. 0 is classic DiLoCo: each learner takes all its steps and then blocks.
+        quorum_size: Deltas that a round needs, if that many learners are live. The default is
+            one, or all of them when ``overlap_steps`` is 0.
+        in_flight: Rounds that may be open at once. The default is one a fragment.
+        outer_lr: The outer optimizer's learning rate.
+        outer_momentum: Its momentum: 0.5 by default, and 0 for a codec with error feedback.
+        outer_optimizer: ``nesterov`` or a plugin's.
+    """
+
+    sync_every: int = 50
+    fragments: int = 8
+    codec: str = "fp32"
+    merge: Merge | str = "mean"
+    weighting: str = "samples"
+    alignment: str = "carry"
+    blend: float = 0.5
+    partition: str = "balanced"
+    overlap_steps: int | None = None
+    quorum_size: int | None = None
+    in_flight: int | None = None
+    outer_lr: float = 1.0
+    outer_momentum: float | None = None
+    outer_optimizer: str = "nesterov"
+
+    def __post_init__(self) -> None:
+        def check(name: str, convert: Callable[..., object], *bounds: object) -> None:
+            value = getattr(self, name)
+            if value is not None or getattr(DiLoCo, name) is not None:
+                object.__setattr__(self, name, convert(name, value, *bounds))
+
+        check("sync_every", whole, 1)
+        check("fragments", whole, 1, MAX_FRAGMENTS)
+        check("codec", word)
+        check("merge", _merge)
+        check("weighting", word, _WEIGHTINGS)
+        check("alignment", word, _ALIGNMENTS)
+        check("blend", fraction)
+        check("partition", word, PARTITIONS)
+        check("overlap_steps", whole, 0)
+        check("quorum_size", whole, 1, MAX_LEARNERS)
+        check("in_flight", whole, 1, self.fragments)
+        check("outer_lr", positive)
+        check("outer_momentum", fraction)
+        check("outer_optimizer", word)
+        if codec_named(self.codec).feedback and self.outer_momentum:
+            raise ConfigurationError(
+                f"The error feedback of the codec {self.codec!r} takes the place of momentum."
+                " Leave outer_momentum out."
+            )
+        self.optimizer()
+
+    @property
+    def momentum(self) -> float:
+        """``outer_momentum``, with its default filled in."""
+        if self.outer_momentum is not None:
+            return self.outer_momentum
+        return 0.0 if codec_named(self.codec).feedback else 0.5
+
+    @property
+    def quorum(self) -> int:
+        """``quorum_size``, with its default filled in."""
+        return self.quorum_size or (MAX_LEARNERS if self.overlap_steps == 0 else 1)
+
+    @property
+    def merger(self) -> Merge:
+        """``merge``, as an object."""
+        return _merge("merge", self.merge)
+
+    def optimizer(self) -> OuterOptimizer:
+        """The outer optimizer that these settings describe."""
+        return optimizer_named(self.outer_optimizer, self.outer_lr, self.momentum)
+
+    def weight(self, steps: int, samples: int) -> float:
+        """The weight of a delta that holds this much work."""
+        weighting = self.weighting if self.merger.weighted else "equal"
+        return _WEIGHTINGS[weighting](steps, samples)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain data with every default filled in, so that a later default changes no run."""
+        return {
+            **vars(self),
+            "merge": {"name": self.merger.name, **dataclasses.asdict(self.merger)},
+            "quorum_size": self.quorum,
+            "in_flight": self.in_flight or self.fragments,
+            "outer_momentum": self.momentum,
+        }
+
+    @classmethod
+    def from_dict(cls, settings: Mapping[str, Any]) -> Self:
+        """The inverse of ``to_dict``."""
+        if unknown := sorted(set(settings) - {field.name for field in dataclasses.fields(cls)}):
+            raise MissingPluginError(
+                f"The run uses settings that this release lacks: {unknown}. Upgrade"
+                " gradientmail-core."
+            )
+        options = dict(settings["merge"])
+        return cls(**{**settings, "merge": _merge("merge", options.pop("name"), **options)})
+
+
+def _merge(setting: str, value: object, /, **options: object) -> Merge:
+    if isinstance(value, Merge):
+        return value
+    name = word(setting, value)
+    merge: Merge = plugins.factory("merges", name, f"the merge {name!r}")(**options)
+    return merge

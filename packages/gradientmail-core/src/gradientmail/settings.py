@@ -1,0 +1,100 @@
+"""The rarer settings of a node, and the checks that every setting goes through."""
+
+import math
+import numbers
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any
+
+from gradientmail.errors import ConfigurationError
+
+
+def whole(name: str, value: Any, least: int, most: float = math.inf) -> int:
+    """``value`` as an int, if it is a whole number in the range."""
+    if not _real(value) or value != int(value) or not least <= value <= most:
+        bounds = f"of at least {least}" if most == math.inf else f"from {least} to {most}"
+        raise ConfigurationError(f"{name} must be a whole number {bounds}, not {value!r}.")
+    return int(value)
+
+
+def positive(name: str, value: Any) -> float:
+    """``value`` as a float, if it is finite and above zero."""
+    if not _real(value) or value <= 0:
+        raise ConfigurationError(f"{name} must be a finite number above 0, not {value!r}.")
+    return float(value)
+
+
+def fraction(name: str, value: Any, below: float = 1.0) -> float:
+    """``value`` as a float, if it is at least zero and less than ``below``."""
+    if not _real(value) or not 0 <= value < below:
+        raise ConfigurationError(f"{name} must be at least 0 and below {below:g}, not {value!r}.")
+    return float(value)
+
+
+def word(name: str, value: Any, choices: Collection[str] | None = None) -> str:
+    """``value`` in lower case, if it is a string and among ``choices``."""
+    text = value.strip().lower() if isinstance(value, str) else ""
+    if not text or (choices is not None and text not in choices):
+        allowed = f"one of {', '.join(choices)}" if choices else "a name"
+        raise ConfigurationError(f"{name} must be {allowed}, not {value!r}.")
+    return text
+
+
+def _real(value: Any) -> bool:
+    return isinstance(value, numbers.Real) and not isinstance(value, bool) and math.isfinite(value)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Retention:
+    """What a run keeps besides its two newest keyframes a fragment. The founder fixes it.
+
+    Attributes:
+        seconds: Nothing younger is swept, so that readers and slow nodes find what they expect.
+        checkpoint_every: Keep the model for good after every so many cycles.
+        keyframe_every: Cycles between keyframes. More keyframes cost uploads and shorten joins.
+            By default, the updates between two weigh about twice as much as one.
+    """
+
+    seconds: float = 300.0
+    checkpoint_every: int | None = None
+    keyframe_every: int | None = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "seconds", fraction("seconds", self.seconds, below=math.inf))
+        for name in ("checkpoint_every", "keyframe_every"):
+            if getattr(self, name) is not None:
+                object.__setattr__(self, name, whole(name, getattr(self, name), 1))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """How one node behaves. The nodes of a run may differ in all of this but ``retention``.
+
+    Attributes:
+        join_only: Refuse to start a new run.
+        closes_rounds: Take turns at closing rounds. Decline on a weak uplink.
+        handle_signals: Inside a ``with`` block, flush on Ctrl-C and SIGTERM before exiting.
+        connect_timeout: Seconds for which the store may fail a request while joining.
+        stall_timeout: Seconds for which the store may be down, or a round stay open, afterwards.
+        close_timeout: Seconds that ``close()`` may take.
+        signal_timeout: Seconds that the flush after a signal may take.
+        lease_seconds: How long this node may be silent before the others go on without it.
+        retention: What a new run keeps. A joiner that leaves it out takes the run's.
+    """
+
+    join_only: bool = False
+    closes_rounds: bool = True
+    handle_signals: bool = True
+    connect_timeout: float = 15.0
+    stall_timeout: float = 1800.0
+    close_timeout: float = 600.0
+    signal_timeout: float = 20.0
+    lease_seconds: float = 5.0
+    retention: Retention | None = None
+
+    def __post_init__(self) -> None:
+        for name in vars(self):
+            if name.endswith(("_timeout", "_seconds")):
+                positive(name, getattr(self, name))
+        if not isinstance(self.retention, Retention | None):
+            raise ConfigurationError(f"retention must be a Retention, not {self.retention!r}.")
