@@ -15,6 +15,10 @@ class Clock(ABC):
     def now(self) -> float:
         """The current reading, which never goes back."""
 
+    def wall(self) -> float:
+        """Seconds since 1970. They are stored for display, and decide nothing."""
+        return time.time()
+
     async def sleep(self, seconds: float) -> None:
         """Return after ``seconds``."""
         await asyncio.sleep(seconds)

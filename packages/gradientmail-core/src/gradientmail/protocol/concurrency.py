@@ -1,0 +1,34 @@
+"""Running requests side by side."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+async def each(work: Callable[[T], Awaitable[R]], items: Iterable[T], width: int = 4) -> list[R]:
+    """``work`` on every item, ``width`` at a time. The first error ends the rest, unwrapped."""
+    numbered = list(enumerate(items))
+    if len(numbered) <= 1 or width == 1:
+        return [await work(item) for _, item in numbered]
+    results: dict[int, R] = {}
+    queue = iter(numbered)
+
+    async def drain() -> None:
+        for index, item in queue:
+            results[index] = await work(item)
+
+    await together(*(drain() for _ in range(min(width, len(numbered)))))
+    return [results[index] for index, _ in numbered]
+
+
+async def together(*work: Coroutine[Any, Any, Any]) -> list[Any]:
+    """``asyncio.gather``, except that the first error also ends the rest."""
+    tasks = [asyncio.create_task(coroutine) for coroutine in work]
+    try:
+        return await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()

@@ -1,0 +1,90 @@
+"""Rebuilding versions from keyframes and updates."""
+
+import asyncio
+
+from gradientmail.backends import Backend, NumpyBackend
+from gradientmail.errors import CorruptObjectError
+from gradientmail.protocol import keys
+from gradientmail.protocol.records import RoundRecord, Version
+from gradientmail.protocol.replica import Replica
+from gradientmail.protocol.run import Run
+
+
+class History:
+    """Replays the log. Every replica that it returns matches the digest in its record."""
+
+    def __init__(self, run: Run, backend: Backend | None = None) -> None:
+        self._run = run
+        self._backend = backend or NumpyBackend()
+
+    async def record(self, round: int) -> RoundRecord:
+        """The record of a round that is known to be decided."""
+        if (record := await self._run.record(round)) is None:
+            raise CorruptObjectError(keys.record(round), "is missing")
+        return record
+
+    async def theta(self, fragment: int, version: int) -> Version:
+        """What the log says a version is."""
+        if version == 0:
+            return Version(fragment, 0, self._run.manifest.digests[fragment])
+        return (await self.record(self._run.round_of(fragment, version))).theta
+
+    async def successor(self, replica: Replica) -> Replica:
+        """The version after ``replica``, which must be committed."""
+        round = self._run.round_of(replica.layout.index, replica.version + 1)
+        record = await self.record(round)
+        if record.reset_to is not None:
+            return await self._run.keyframe(record.theta)
+        if record.update is None:
+            replayed = replica.renumbered(record.version)
+        else:
+            update = await self._run.update(replica.layout, record.update)
+            step = record.update.step
+            replayed = await asyncio.to_thread(replica.stepped, self._backend, update, step)
+        if replayed.digest != record.digest:
+            raise CorruptObjectError(keys.record(round), "does not replay to its digest")
+        return replayed
+
+    async def keyframe(self, fragment: int, oldest: int, newest: int) -> Replica | None:
+        """The newest sound keyframe between two versions, or None if there is no keyframe there.
+
+        Raises:
+            CorruptObjectError: There are some, and none is sound.
+        """
+        damage: CorruptObjectError | None = None
+        for theta in await self._run.keyframes(fragment):
+            try:
+                in_range = oldest <= theta.version <= newest
+                if in_range and theta == await self.theta(fragment, theta.version):
+                    return await self._run.keyframe(theta)
+            except CorruptObjectError as error:
+                damage = damage or error
+        if damage:
+            raise damage
+        return None
+
+    async def rebuild(self, fragment: int, version: int) -> Replica | None:
+        """A committed version, or None if what it needs has been swept."""
+        try:
+            replica = await self.keyframe(fragment, 0, version)
+            if replica is None:
+                raise CorruptObjectError(keys.folder("keyframes", fragment), "holds no keyframe")
+            while replica.version < version:
+                replica = await self.successor(replica)
+        except CorruptObjectError as error:
+            # A sweep leaves two generations of keyframes, and all that follows the older one.
+            newer = {t.version for t in await self._run.keyframes(fragment) if t.version > version}
+            if len(newer) >= 2 and error.problem in ("is missing", "holds no keyframe"):
+                return None
+            raise
+        return replica
+
+    async def newest(self, fragment: int, head: int) -> Replica:
+        """The fragment as of ``head``, or later if the run has meanwhile swept that version."""
+        while (
+            replica := await self.rebuild(fragment, self._run.version_at(fragment, head))
+        ) is None:
+            head, before = await self._run.head(), head
+            if head == before:
+                raise CorruptObjectError(keys.record(head + 1), "is missing")
+        return replica

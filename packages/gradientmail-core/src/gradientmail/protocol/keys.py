@@ -1,0 +1,178 @@
+"""Where each object lives. A key says enough that one listing answers most questions."""
+
+import re
+from dataclasses import dataclass
+from typing import Literal, Self, TypeAlias, cast
+
+MANIFEST = "manifest.json"
+BOARD = "board/"
+PINS = "pins/"
+
+State: TypeAlias = Literal["training", "idle", "leaving", "serving"]
+
+_ID = r"((?:[a-z0-9_-]|![a-z]|=[0-9a-f]{2})+)"
+_NUMBER = r"([0-9]{1,18})"
+
+
+def escape(learner: str) -> str:
+    """An id as part of a key. Capitals are spelled out, as some file systems ignore case."""
+
+    def spell(match: re.Match[str]) -> str:
+        if "A" <= match[0] <= "Z":
+            return f"!{match[0].lower()}"
+        return "".join(f"={byte:02x}" for byte in match[0].encode())
+
+    return re.sub(r"[^a-z0-9_-]", spell, learner)
+
+
+def unescape(text: str) -> str:
+    """The inverse of ``escape``."""
+    raw = re.sub(rb"!([a-z])", lambda match: match[1].upper(), text.encode())
+    raw = re.sub(rb"=([0-9a-f]{2})", lambda match: bytes([int(match[1], 16)]), raw)
+    return raw.decode(errors="replace")
+
+
+def folder(kind: Literal["deltas", "keyframes", "open", "updates"], fragment: int) -> str:
+    """The prefix of one kind of object for one fragment."""
+    return f"{kind}/{fragment:04d}/"
+
+
+def record(round: int) -> str:
+    """The record of a round."""
+    return f"log/{round:012d}.json"
+
+
+def marker(fragment: int, round: int) -> str:
+    """The sign that a round is open."""
+    return f"{folder('open', fragment)}{round:012d}.json"
+
+
+def incarnations(learner: str) -> str:
+    """The prefix of the numbers that have been claimed under an id."""
+    return f"learners/{escape(learner)}/"
+
+
+def incarnation(learner: str, number: int) -> str:
+    """The claim of one process to an id."""
+    return f"{incarnations(learner)}{number:012d}.json"
+
+
+def update(fragment: int, round: int, closer: str, incarnation: int) -> str:
+    """The stem of one closer's update."""
+    return f"{folder('updates', fragment)}{round:012d}.{escape(closer)}.{incarnation}"
+
+
+def is_update(stem: str, fragment: int, round: int) -> bool:
+    """Whether ``stem`` is that of some closer's update for this round."""
+    pattern = rf"{folder('updates', fragment)}{round:012d}\.{_ID}\.{_NUMBER}"
+    return re.fullmatch(pattern, stem) is not None
+
+
+def keyframe(fragment: int, version: int, digest: str) -> str:
+    """The stem of a keyframe. Whoever writes it writes the same bytes."""
+    return f"{folder('keyframes', fragment)}{version:012d}.{digest}"
+
+
+def parse_keyframe(key: str) -> tuple[int, int, str] | None:
+    """The fragment, version and digest, if ``key`` is part 0 of a keyframe."""
+    match = re.fullmatch(rf"keyframes/{_NUMBER}/{_NUMBER}\.([0-9a-f]{{32}})\.0\.safetensors", key)
+    return match and (int(match[1]), int(match[2]), match[3])
+
+
+def pin(round: int, name: str) -> str:
+    """The empty object that makes a round a checkpoint."""
+    return f"{PINS}{round:012d}.{escape(name)}"
+
+
+def parse_pin(key: str) -> tuple[int, str] | None:
+    """The round and the name, if ``key`` is a pin."""
+    match = re.fullmatch(rf"{PINS}{_NUMBER}\.{_ID}", key)
+    return match and (int(match[1]), unescape(match[2]))
+
+
+def part(stem: str, index: int) -> str:
+    """One file of a delta, an update or a keyframe. Part 0 is written last."""
+    return f"{stem}.{index}.safetensors"
+
+
+def ordinal(key: str) -> int | None:
+    """The round, version or incarnation that a key's last segment starts with."""
+    match = re.match(r"([0-9]{12})\.", key.rpartition("/")[2])
+    return int(match[1]) if match else None
+
+
+@dataclass(frozen=True, order=True)
+class DeltaKey:
+    """A delta, which a record of its fragment from ``round`` to ``until`` may list."""
+
+    learner: str
+    incarnation: int
+    sequence: int
+    fragment: int
+    round: int
+    until: int
+
+    @property
+    def stem(self) -> str:
+        return (
+            f"{folder('deltas', self.fragment)}{escape(self.learner)}"
+            f".{self.incarnation}.{self.sequence}.{self.round}.{self.until}"
+        )
+
+    @classmethod
+    def parse(cls, key: str) -> Self | None:
+        """The delta that ``key`` is a part of, if it is one."""
+        numbers = rf"\.{_NUMBER}" * 4
+        match = re.fullmatch(rf"deltas/{_NUMBER}/{_ID}{numbers}\.[0-9]+\.safetensors", key)
+        if match is None:
+            return None
+        incarnation, sequence, round, until = map(int, match.groups()[2:])
+        return cls(unescape(match[2]), incarnation, sequence, int(match[1]), round, until)
+
+
+@dataclass(frozen=True, order=True)
+class LeaseKey:
+    """A node's lease. It moves to a new key, a higher ``revision``, when its state changes."""
+
+    learner: str
+    incarnation: int
+    revision: int
+    state: State
+    closes: bool
+    milliseconds: int
+
+    def __str__(self) -> str:
+        return (
+            f"{BOARD}lease.{escape(self.learner)}.{self.incarnation}.{self.revision}"
+            f".{self.state}.{'closer' if self.closes else 'bare'}.{self.milliseconds}.json"
+        )
+
+    @classmethod
+    def parse(cls, key: str) -> Self | None:
+        """The lease that ``key`` names, if it names one."""
+        match = re.fullmatch(
+            rf"{BOARD}lease\.{_ID}\.{_NUMBER}\.{_NUMBER}\.(training|idle|leaving|serving)"
+            rf"\.(closer|bare)\.{_NUMBER}\.json",
+            key,
+        )
+        if match is None:
+            return None
+        state, closes = cast(State, match[4]), match[5] == "closer"
+        return cls(unescape(match[1]), int(match[2]), int(match[3]), state, closes, int(match[6]))
+
+
+@dataclass(frozen=True, order=True)
+class RequestKey:
+    """A call to anyone who holds it for a round's record, or a keyframe from that round on."""
+
+    kind: Literal["record", "keyframe"]
+    round: int
+
+    def __str__(self) -> str:
+        return f"{BOARD}wanted.{self.kind}.{self.round}"
+
+    @classmethod
+    def parse(cls, key: str) -> Self | None:
+        """The request that ``key`` names, if it names one."""
+        match = re.fullmatch(rf"{BOARD}wanted\.(record|keyframe)\.(-?[0-9]{{1,18}})", key)
+        return match and cls("record" if match[1] == "record" else "keyframe", int(match[2]))

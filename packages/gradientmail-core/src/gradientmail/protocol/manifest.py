@@ -1,0 +1,116 @@
+"""The manifest: what a run is. It is created once, after the first keyframes."""
+
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta
+
+from gradientmail.algorithms import DiLoCo
+from gradientmail.errors import ConfigurationError, CorruptObjectError
+from gradientmail.limits import MAX_FRAGMENTS, MAX_PARAMETERS, MAX_TENSORS
+from gradientmail.mailbox import Data
+from gradientmail.protocol import keys
+from gradientmail.protocol.records import Digest
+from gradientmail.protocol.sealing import Document, unseal
+from gradientmail.serialization import ParameterSpec, Region, Schema
+from gradientmail.settings import Retention
+
+FORMAT = 1
+PART_SIZE = 1 << 20
+
+
+class Manifest(Document, frozen=True, kw_only=True):
+    """The model, the settings and the first version of a run.
+
+    Attributes:
+        run: A random id.
+        settings: See ``algorithm``.
+        tensors: The founder's tensors.
+        fingerprints: For each frozen tensor, its hash by the dtype that it was rounded to.
+        regions: What each fragment holds.
+        digests: Of each fragment's version 0, which name the first keyframes.
+        part_size: The most trainable values in one part of a payload. A multiple of 4,096.
+        exact_size: Regions of at most this many values bypass the codec.
+        time: The founder's wall clock, for display only.
+    """
+
+    format: Literal[1] = 1
+    run: str
+    founder: str
+    time: float
+    settings: dict[str, Any]
+    retention: Retention
+    tensors: Annotated[tuple[ParameterSpec, ...], Meta(max_length=MAX_TENSORS)]
+    fingerprints: dict[str, dict[str, str]]
+    regions: Annotated[tuple[tuple[Region, ...], ...], Meta(min_length=1, max_length=MAX_FRAGMENTS)]
+    digests: tuple[Digest, ...]
+    part_size: Annotated[int, Meta(ge=4096, le=1 << 26, multiple_of=4096)]
+    exact_size: int = 512
+
+    @property
+    def algorithm(self) -> DiLoCo:
+        """The run's settings. This needs the plugins that they name."""
+        try:
+            return DiLoCo.from_dict(self.settings)
+        except (KeyError, TypeError, ValueError) as error:
+            raise CorruptObjectError(keys.MANIFEST, f"has bad settings ({error})") from None
+
+    @property
+    def schema(self) -> Schema:
+        """The founder's tensors."""
+        return Schema(self.tensors)
+
+    @property
+    def plan(self) -> tuple[tuple[str, ...], ...]:
+        """The names in each fragment. A range of a tensor's rows reads ``name[start:stop]``."""
+        return tuple(tuple(map(str, regions)) for regions in self.regions)
+
+
+class _Versioned(msgspec.Struct):
+    format: int
+    checksum: str
+
+
+def read_manifest(data: Data, url: str) -> Manifest:
+    """The manifest in ``data``, checked."""
+    try:
+        found = msgspec.json.decode(data, type=_Versioned).format
+    except (msgspec.DecodeError, UnicodeError, RecursionError):
+        raise CorruptObjectError(
+            keys.MANIFEST, f"in {url} is damaged, or is not the manifest of a gradientmail run"
+        ) from None
+    if found > FORMAT:
+        raise ConfigurationError(
+            f"The {keys.MANIFEST} in {url} has format {found}, and this release reads up to format"
+            f" {FORMAT}. Upgrade gradientmail-core."
+        )
+    manifest = unseal(keys.MANIFEST, data, Manifest)
+    if problem := _inconsistency(manifest):
+        raise CorruptObjectError(keys.MANIFEST, problem)
+    return manifest
+
+
+def _inconsistency(manifest: Manifest) -> str | None:
+    specs = {spec.name: spec for spec in manifest.tensors if spec.role != "frozen"}
+    if len(manifest.digests) != len(manifest.regions):
+        return "does not give each fragment one digest"
+    if any(len(spec.shape) > 32 or min(spec.shape, default=0) < 0 for spec in specs.values()):
+        return "has an impossible shape"
+    if sum(spec.size for spec in specs.values()) > MAX_PARAMETERS:
+        return f"describes more than {MAX_PARAMETERS:,} values"
+    covered: dict[str, list[tuple[int, int] | None]] = {}
+    for region in (region for regions in manifest.regions for region in regions):
+        covered.setdefault(region.name, []).append(region.rows)
+    if covered.keys() != specs.keys():
+        return "has fragments that do not match its tensors"
+    for name, ranges in covered.items():
+        if ranges != [None] and not _tiles(ranges, specs[name]):
+            return f"has fragments that do not cover {name!r} exactly once"
+    return None
+
+
+def _tiles(ranges: list[tuple[int, int] | None], spec: ParameterSpec) -> bool:
+    if None in ranges or not spec.shape or spec.role != "trainable":
+        return False
+    edges = [0, *(edge for rows in sorted(filter(None, ranges)) for edge in rows), spec.shape[0]]
+    return edges[::2] == edges[1::2] and edges == sorted(edges)

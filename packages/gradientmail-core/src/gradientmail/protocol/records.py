@@ -1,0 +1,213 @@
+"""The documents that nodes write while a run goes on."""
+
+from dataclasses import dataclass
+from typing import Annotated, Literal, TypeAlias
+
+from msgspec import Meta, Struct
+
+from gradientmail.protocol import keys
+from gradientmail.protocol.sealing import Document
+
+Count: TypeAlias = Annotated[int, Meta(ge=0, le=2**62)]
+Amount: TypeAlias = Annotated[float, Meta(ge=0)]
+Digest: TypeAlias = Annotated[str, Meta(pattern=r"\A[0-9a-f]{32}\Z")]
+
+
+class Pace(Struct, frozen=True, kw_only=True):
+    """A learner's measurements of itself, in seconds. Zero means not measured yet.
+
+    Attributes:
+        step: One training step.
+        upload: The upload of one delta.
+        lag: From seeing a round open until its delta is stored.
+    """
+
+    step: Amount = 0.0
+    upload: Amount = 0.0
+    lag: Amount = 0.0
+
+
+class DeltaHeader(Struct, frozen=True, kw_only=True):
+    """The note in part 0 of a delta.
+
+    Attributes:
+        norms: The norm of each trainable region of the decoded delta.
+        parting: Whether its learner is leaving.
+        cohort: How many learners were training while this work was done.
+        absolute: The payload holds the weights themselves, which a lone leaver commits exactly.
+    """
+
+    codec: str
+    steps: Count
+    samples: Count
+    norms: tuple[Amount, ...]
+    loss: float | None = None
+    parting: bool = False
+    cohort: Annotated[int, Meta(ge=1)] = 1
+    absolute: bool = False
+    pace: Pace = Pace()
+
+
+class _Listed(Struct, frozen=True, kw_only=True):
+    learner: str
+    incarnation: Count
+    sequence: Count
+
+    def names(self, delta: keys.DeltaKey) -> bool:
+        """Whether this entry is about ``delta``."""
+        named = (delta.learner, delta.incarnation, delta.sequence)
+        return (self.learner, self.incarnation, self.sequence) == named
+
+
+class Participant(_Listed, frozen=True, kw_only=True):
+    """A delta that a round merged.
+
+    Attributes:
+        steps: The steps whose work it holds.
+        tokens: The samples that those steps reported.
+        weight: Its weight in the merge, relative to the other participants'.
+        size: Its encoded bytes.
+        late: Whether it was meant for an earlier round.
+    """
+
+    steps: Count
+    tokens: Count
+    weight: Amount
+    norm: Amount
+    size: Count
+    loss: float | None = None
+    late: bool = False
+    parting: bool = False
+    pace: Pace = Pace()
+
+
+class Rejection(_Listed, frozen=True, kw_only=True):
+    """A delta that a round refused.
+
+    If it was only ``damaged`` in the store, its learner sends the work again. Otherwise the
+    learner drops the work.
+    """
+
+    reason: str
+    damaged: bool = False
+
+
+class Spent(_Listed, frozen=True, kw_only=True):
+    """This process's deltas up to ``sequence`` are settled. All have expired after ``until``."""
+
+    until: Count
+
+
+class OuterStep(Struct, frozen=True, kw_only=True):
+    """The outer optimizer that replays an update. State that it does not use stays as it is."""
+
+    optimizer: str
+    lr: float
+    momentum: float
+
+
+class Update(Struct, frozen=True, kw_only=True):
+    """Where a round's merged delta is stored. Without a ``step``, it holds the new weights."""
+
+    stem: str
+    codec: str
+    size: Count
+    norm: Amount
+    step: OuterStep | None
+
+
+@dataclass(frozen=True)
+class Version:
+    """A fragment after ``version`` of its rounds. Version 0 is the founder's."""
+
+    fragment: int
+    version: int
+    digest: str
+
+    @property
+    def key(self) -> str:
+        """The stem of its keyframe, which most versions never get."""
+        return keys.keyframe(self.fragment, self.version, self.digest)
+
+
+class RoundRecord(Document, frozen=True, kw_only=True):
+    """One entry of the log.
+
+    Attributes:
+        digest: Of the fragment's replica after this round.
+        previous: The checksum of the record before, or of the manifest.
+        update: None if the round merged nothing.
+        reset_to: The version that the fragment went back to, because later ones were lost.
+        spent: The fragment's settled deltas that have not expired yet, so none counts twice.
+        scale: The recent norm of a healthy delta of this fragment, per step.
+        steps: The steps committed to this fragment so far, over all learners.
+        samples: Their samples.
+        elapsed: Seconds for which the run has been going, summed from closers' monotonic clocks.
+        time: The closer's wall clock, for display only.
+    """
+
+    round: Count
+    fragment: Count
+    version: Count
+    digest: Digest
+    previous: str = ""
+    closer: str
+    participants: tuple[Participant, ...] = ()
+    rejected: tuple[Rejection, ...] = ()
+    update: Update | None = None
+    reset_to: Count | None = None
+    spent: tuple[Spent, ...] = ()
+    scale: Amount = 0.0
+    steps: Count = 0
+    samples: Count = 0
+    elapsed: Amount = 0.0
+    time: float = 0.0
+
+    @property
+    def theta(self) -> Version:
+        """The version that this round committed, for ``Exchange.fetch``."""
+        return Version(self.fragment, self.version, self.digest)
+
+    def outcome(self, delta: keys.DeltaKey) -> Participant | Rejection | Literal["expired"] | None:
+        """What this round, one of the delta's fragment, made of it. None if it is still open."""
+        entries: tuple[Participant | Rejection, ...] = (*self.participants, *self.rejected)
+        for entry in entries:
+            if entry.names(delta):
+                return entry
+        return "expired" if self.round >= delta.until else None
+
+
+class Marker(Document, frozen=True, kw_only=True):
+    """Opens a round, and names who should close it. Nobody follows a ``parting`` round."""
+
+    opener: str = ""
+    closer: str | None = None
+    parting: bool = False
+
+
+class Lease(Document, frozen=True, kw_only=True):
+    """A node's sign of life, rewritten every few seconds.
+
+    Attributes:
+        beat: Counts the rewrites.
+        head: The newest round that the node has read, or -1.
+        steps: The steps that it has taken since it joined.
+        time: Its wall clock, for display only.
+    """
+
+    learner: str
+    incarnation: Count
+    state: keys.State
+    framework: str
+    beat: Count
+    head: int
+    steps: Count
+    pace: Pace
+    time: float
+
+
+class Claim(Document, frozen=True, kw_only=True):
+    """One process's claim to an incarnation number, told apart by its random ``token``."""
+
+    token: str
+    framework: str

@@ -1,0 +1,136 @@
+"""A version of a fragment, and the step from one version to the next."""
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+import xxhash
+
+from gradientmail.algorithms.outer import optimizer_named
+from gradientmail.backends import Backend
+from gradientmail.errors import CorruptObjectError
+from gradientmail.limits import MAX_SLOTS
+from gradientmail.protocol import keys
+from gradientmail.protocol.layout import Layout
+from gradientmail.protocol.payload import Buffers, PartReader, Payload, stored_buffers
+from gradientmail.protocol.records import OuterStep, Version
+from gradientmail.protocol.sealing import Part, raw_bytes
+from gradientmail.serialization import Floats, TensorBytes
+
+
+@dataclass(frozen=True, eq=False)
+class Replica:
+    """The fp32 weights, the outer optimizer's state and the buffers of one version.
+
+    Its arrays are never written, so any thread may read them, and a failed step leaves no trace.
+    ``state`` is empty until the optimizer's first step.
+    """
+
+    layout: Layout
+    version: int
+    weights: Floats
+    state: tuple[Floats, ...]
+    buffers: Buffers
+    digest: str
+
+    @classmethod
+    def of(
+        cls,
+        layout: Layout,
+        version: int,
+        weights: Floats,
+        state: Sequence[Floats],
+        buffers: Buffers,
+    ) -> Self:
+        """A replica of these arrays, with their digest."""
+        names = "".join(f"{piece.region}\n{list(piece.shape)}\n" for piece in layout.pieces)
+        hasher = xxhash.xxh3_128(names.encode())
+        for array in (weights, *state, *(buffers[name] for name in layout.buffers)):
+            hasher.update(raw_bytes(array))
+        return cls(layout, version, weights, tuple(state), buffers, hasher.hexdigest())
+
+    @property
+    def theta(self) -> Version:
+        """Which version this is."""
+        return Version(self.layout.index, self.version, self.digest)
+
+    def renumbered(self, version: int) -> Self:
+        """The same bytes as a later version, after a round that merged nothing."""
+        return dataclasses.replace(self, version=version)
+
+    def stepped(self, backend: Backend, update: Payload, step: OuterStep | None) -> Self:
+        """The next version. Without a ``step``, the update holds its weights."""
+        weights, state = np.empty_like(self.weights), list(self.state)
+        if step is None:
+            for _, span, block in update.blocks(backend):
+                weights[span] = backend.to_numpy(block)
+        else:
+            optimizer = optimizer_named(step.optimizer, step.lr, step.momentum)
+            before = state[: optimizer.slots]
+            before += [np.zeros_like(weights) for _ in range(optimizer.slots - len(before))]
+            state[: optimizer.slots] = after = [np.empty_like(weights) for _ in before]
+            for _, span, block in update.blocks(backend):
+                theta, *slots = (backend.from_numpy(old[span]) for old in (self.weights, *before))
+                theta, new_slots = optimizer.step(backend.xp, theta, slots, block)
+                for target, result in zip((weights, *after), (theta, *new_slots), strict=True):
+                    target[span] = backend.to_numpy(result)
+        buffers = {**self.buffers, **update.reader(0).buffers(self.layout)}
+        return self.of(self.layout, self.version + 1, weights, state, buffers)
+
+    def tensors(self) -> dict[str, TensorBytes]:
+        """Copies of the weights and buffers, by the names in ``Manifest.plan``."""
+        arrays = {
+            str(piece.region): self.weights[piece.span].reshape(piece.shape)
+            for piece in self.layout.pieces
+        }
+        arrays.update(self.buffers)
+        return {name: TensorBytes.from_numpy(array) for name, array in arrays.items()}
+
+    def keyframe(self) -> list[Part]:
+        """The parts of this version's keyframe, as views."""
+        parts = []
+        for span in _part_spans(self.layout):
+            arrays = {"weights": self.weights[span]}
+            arrays.update({f"state/{slot}": array[span] for slot, array in enumerate(self.state)})
+            parts.append(Part(arrays))
+        parts[0] = Part({**parts[0].arrays, **stored_buffers(self.buffers)})
+        return parts
+
+
+class KeyframeReader:
+    """Assembles a replica from the parts of its keyframe, which need not all be held at once."""
+
+    def __init__(self, layout: Layout, theta: Version, first: Part) -> None:
+        self._layout, self._theta = layout, theta
+        self._spans = _part_spans(layout)
+        slots = sum(name.startswith("state/") for name in first.arrays)
+        names = ["weights", *(f"state/{slot}" for slot in range(min(slots, MAX_SLOTS)))]
+        self._arrays = {name: np.empty(layout.size, np.float32) for name in names}
+        self._buffers = PartReader(keys.part(theta.key, 0), "fp32", first).buffers(layout)
+        self.add(0, first)
+
+    def add(self, index: int, part: Part) -> None:
+        """Copy one part in."""
+        for name, array in self._arrays.items():
+            target, found = array[self._spans[index]], part.arrays.get(name)
+            if found is None or (found.dtype, found.shape) != (target.dtype, target.shape):
+                raise CorruptObjectError(keys.part(self._theta.key, index), f"lacks its {name}")
+            target[:] = found
+
+    def finish(self) -> Replica:
+        """The replica, checked against its digest."""
+        weights, *state = self._arrays.values()
+        if self._buffers.keys() == self._layout.buffers.keys():
+            replica = Replica.of(self._layout, self._theta.version, weights, state, self._buffers)
+            if replica.digest == self._theta.digest:
+                return replica
+        raise CorruptObjectError(keys.part(self._theta.key, 0), "does not match its digest")
+
+
+def _part_spans(layout: Layout) -> list[slice]:
+    return [
+        slice(segments[0].span.start, segments[-1].span.stop) if segments else slice(0, 0)
+        for segments in layout.parts
+    ]

@@ -1,0 +1,166 @@
+"""Typed reads and writes of one run's objects."""
+
+import asyncio
+from collections.abc import Sequence
+from typing import Self, TypeVar
+
+from gradientmail.errors import CorruptObjectError, RunNotFoundError
+from gradientmail.limits import MAX_MANIFEST_BYTES, MAX_NOTE_BYTES, MAX_RECORD_BYTES, MAX_SLOTS
+from gradientmail.mailbox import Data
+from gradientmail.protocol import keys
+from gradientmail.protocol.concurrency import each
+from gradientmail.protocol.layout import Layout, layouts
+from gradientmail.protocol.manifest import Manifest, read_manifest
+from gradientmail.protocol.patience import PatientMailbox
+from gradientmail.protocol.payload import Payload
+from gradientmail.protocol.records import RoundRecord, Update, Version
+from gradientmail.protocol.replica import KeyframeReader, Replica
+from gradientmail.protocol.sealing import Document, Part, pack, seal, unpack, unseal
+
+D = TypeVar("D", bound=Document)
+
+
+async def find_manifest(mailbox: PatientMailbox) -> Manifest | None:
+    """The manifest of the run in ``mailbox``, if there is one."""
+    data = await mailbox.get(keys.MANIFEST, MAX_MANIFEST_BYTES)
+    return None if data is None else read_manifest(data, mailbox.url)
+
+
+async def no_run(mailbox: PatientMailbox) -> RunNotFoundError:
+    """The error for a location without a manifest, saying what it holds instead."""
+    found = sorted({entry.key.partition("/")[0] for entry in await mailbox.list(limit=100)})
+    holds = f"It holds {', '.join(map(repr, found[:5]))}" if found else "It is empty"
+    return RunNotFoundError(f"There is no run in {mailbox.url}. {holds}. Check the location.")
+
+
+class Run:
+    """A run that exists: its mailbox, its manifest and the arithmetic of its rounds."""
+
+    def __init__(self, mailbox: PatientMailbox, manifest: Manifest) -> None:
+        self.mailbox = mailbox
+        self.manifest = manifest
+        self.layouts = layouts(manifest)
+        self.fragments = len(self.layouts)
+
+    @classmethod
+    async def open(cls, mailbox: PatientMailbox) -> Self:
+        """The run in ``mailbox``, which must hold one."""
+        if (manifest := await find_manifest(mailbox)) is None:
+            raise await no_run(mailbox)
+        return cls(mailbox, manifest)
+
+    def round_of(self, fragment: int, version: int) -> int:
+        """The round that commits a version. It is negative for version 0."""
+        return (version - 1) * self.fragments + fragment
+
+    def version_at(self, fragment: int, head: int) -> int:
+        """A fragment's version once the rounds up to ``head`` are committed."""
+        return (head - fragment) // self.fragments + 1
+
+    def next_round(self, fragment: int, head: int) -> int:
+        """The fragment's first round after ``head``."""
+        return self.round_of(fragment, self.version_at(fragment, head) + 1)
+
+    async def note(self, key: str, kind: type[D]) -> D | None:
+        """A small document: a marker, a lease or a claim."""
+        data = await self.mailbox.get(key, MAX_NOTE_BYTES)
+        return None if data is None else unseal(key, data, kind)
+
+    async def decide(self, key: str, document: D) -> D:
+        """Try to create a small document, and return the one that holds the key."""
+        stored = await self.mailbox.decide(key, seal(key, document)[1], MAX_NOTE_BYTES)
+        return unseal(key, stored, type(document))
+
+    async def record(self, round: int) -> RoundRecord | None:
+        """A round's record, or None if the store has none."""
+        data = await self.mailbox.get(keys.record(round), MAX_RECORD_BYTES)
+        return None if data is None else self._checked(round, data)
+
+    async def commit(self, record: RoundRecord) -> tuple[RoundRecord, bool]:
+        """Try to create a record. Returns the round's record, and whether it is this one."""
+        key = keys.record(record.round)
+        ours, data = seal(key, record)
+        stored = self._checked(record.round, await self.mailbox.decide(key, data, MAX_RECORD_BYTES))
+        return stored, stored.checksum == ours.checksum
+
+    async def decided(self, round: int) -> bool:
+        """Whether the store holds a record of the round, sound or not."""
+        try:
+            return await self.mailbox.get(keys.record(round), MAX_RECORD_BYTES) is not None
+        except CorruptObjectError:
+            return True
+
+    async def head(self, known: int | None = None) -> int:
+        """The newest decided round, or -1, in requests logarithmic in its distance from ``known``.
+
+        Without ``known``, the search starts at the newest keyframe.
+        """
+        if known is None:
+            frames = [theta for theta in await self.keyframes() if theta.version]
+            # A reset's keyframe precedes its record, so only the version before is certain.
+            known = max([-1, *(self.round_of(t.fragment, t.version - 1) for t in frames)])
+        stride = 1
+        while await self.decided(known + stride):
+            known, stride = known + stride, 2 * stride
+        while (stride := stride // 2) > 0:
+            if await self.decided(known + stride):
+                known += stride
+        # A deleted record must not pass for the end of the log.
+        return await self.head(known + 2) if await self.decided(known + 2) else known
+
+    async def keyframes(self, fragment: int | None = None) -> list[Version]:
+        """The keyframes whose upload finished, newest first. They are not checked."""
+        prefix = "keyframes/" if fragment is None else keys.folder("keyframes", fragment)
+        found = []
+        for entry in await self.mailbox.list(prefix):
+            if (named := keys.parse_keyframe(entry.key)) and named[0] < self.fragments:
+                found.append(Version(*named))
+        return sorted(found, key=lambda theta: (-theta.version, theta.fragment, theta.digest))
+
+    async def upload(self, stem: str, parts: Sequence[Part]) -> None:
+        """Store a payload. Part 0 goes last, so whoever sees it can get the rest."""
+
+        async def put(index: int) -> None:
+            key = keys.part(stem, index)
+            await self.mailbox.put(key, await asyncio.to_thread(pack, key, parts[index]))
+
+        await each(put, range(1, len(parts)))
+        await put(0)
+
+    async def part(self, stem: str, layout: Layout, index: int, arrays: int = 1) -> Part:
+        """One part of a payload, which holds at most ``arrays`` values an element."""
+        key, limit = keys.part(stem, index), layout.part_limit(index, arrays)
+        data = await self.mailbox.get(key, limit, expected=layout.part_limit(index) // 4)
+        if data is None:
+            raise CorruptObjectError(key, "is missing")
+        return await asyncio.to_thread(unpack, key, data)
+
+    async def update(self, layout: Layout, update: Update) -> Payload:
+        """A round's update."""
+        indices = range(len(layout.parts))
+        parts = await each(lambda index: self.part(update.stem, layout, index), indices)
+        return Payload(layout, update.codec, parts, update.stem)
+
+    async def keyframe(self, theta: Version) -> Replica:
+        """The replica in a keyframe."""
+        layout = self.layouts[theta.fragment]
+
+        async def add(index: int) -> None:
+            part = await self.part(theta.key, layout, index, 1 + MAX_SLOTS)
+            await asyncio.to_thread(reader.add, index, part)
+
+        first = await self.part(theta.key, layout, 0, 1 + MAX_SLOTS)
+        reader = await asyncio.to_thread(KeyframeReader, layout, theta, first)
+        del first
+        await each(add, range(1, len(layout.parts)))
+        return await asyncio.to_thread(reader.finish)
+
+    def _checked(self, round: int, data: Data) -> RoundRecord:
+        key, fragment = keys.record(round), round % self.fragments
+        record = unseal(key, data, RoundRecord)
+        place = (round, fragment, self.version_at(fragment, round))
+        if (record.round, record.fragment, record.version) != place:
+            raise CorruptObjectError(key, "describes another round")
+        if record.update and not keys.is_update(record.update.stem, fragment, round):
+            raise CorruptObjectError(key, "points outside its round's updates")
+        return record

@@ -1,0 +1,132 @@
+"""The two stored forms, JSON documents and safetensors parts, each with a checksum inside.
+
+A checksum also covers the object's key, so an object in the wrong place fails it.
+"""
+
+import itertools
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import msgspec
+import numpy as np
+import safetensors.numpy
+import xxhash
+from numpy.typing import NDArray
+
+from gradientmail.errors import CorruptObjectError
+from gradientmail.limits import MAX_HEADER_BYTES
+from gradientmail.mailbox import Data
+from gradientmail.serialization import DTYPES
+
+T = TypeVar("T")
+D = TypeVar("D", bound="Document")
+
+_OPENING = b'{"checksum":"'
+_BODY_START = len(_OPENING) + 32
+
+
+class Document(msgspec.Struct, frozen=True, kw_only=True):
+    """A stored JSON object. Readers ignore fields that they do not know.
+
+    Subclasses are keyword-only too, which keeps the checksum first.
+    """
+
+    checksum: str = ""
+
+
+def seal(key: str, document: D) -> tuple[D, bytes]:
+    """The document with its checksum filled in, and its bytes."""
+    body = msgspec.json.encode(msgspec.structs.replace(document, checksum=""))[len(_OPENING) :]
+    checksum = xxhash.xxh3_128_hexdigest(key.encode() + body)
+    return msgspec.structs.replace(document, checksum=checksum), _OPENING + checksum.encode() + body
+
+
+def unseal(key: str, data: Data, kind: type[D]) -> D:
+    """The document in ``data``, checked."""
+    raw = bytes(data)
+    checksum = xxhash.xxh3_128_hexdigest(key.encode() + raw[_BODY_START:])
+    if raw[:_BODY_START] != _OPENING + checksum.encode():
+        raise CorruptObjectError(key, "fails its checksum")
+    return parse(key, raw, kind)
+
+
+def parse(key: str, text: Data | str, kind: type[T]) -> T:
+    """JSON from the object ``key``, validated as a ``kind``."""
+    try:
+        return msgspec.json.decode(text, type=kind)
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        raise CorruptObjectError(key, f"is malformed ({error})") from None
+
+
+@dataclass(frozen=True)
+class Part:
+    """The arrays of one safetensors file, and the JSON ``note`` that travels with them."""
+
+    arrays: Mapping[str, NDArray[Any]]
+    note: str = ""
+
+    @property
+    def size(self) -> int:
+        """The bytes in the arrays."""
+        return sum(array.nbytes for array in self.arrays.values())
+
+
+class _Entry(msgspec.Struct, forbid_unknown_fields=True):
+    dtype: str
+    shape: tuple[int, ...]
+    data_offsets: tuple[int, int]
+
+
+class _Metadata(msgspec.Struct):
+    gradientmail: str
+
+
+def pack(key: str, part: Part) -> bytes:
+    """A valid safetensors file. Its one metadata entry is the checksum and then the note."""
+    metadata = {"gradientmail": _checksum(key, part) + part.note}
+    return safetensors.numpy.save(dict(part.arrays), metadata)
+
+
+def unpack(key: str, data: Data) -> Part:
+    """The inverse of ``pack``, checked. The library's reader would copy: these arrays are views."""
+    view = memoryview(data).cast("B")
+    length = int.from_bytes(view[:8], "little")
+    if length > min(MAX_HEADER_BYTES, len(view) - 8):
+        raise CorruptObjectError(key, "is cut short, or its header is too long")
+    header = parse(key, view[8 : 8 + length], dict[str, msgspec.Raw])
+    text = parse(key, bytes(header.pop("__metadata__", b"")), _Metadata).gradientmail
+    entries = {name: parse(key, bytes(raw), _Entry) for name, raw in header.items()}
+    body = view[8 + length :]
+    edges = [0, *itertools.chain(*sorted(e.data_offsets for e in entries.values())), len(body)]
+    if edges[::2] != edges[1::2]:
+        raise CorruptObjectError(key, "is cut short, or its tensors do not fill it")
+    part = Part({name: _view(key, body, entry) for name, entry in entries.items()}, text[32:])
+    if _checksum(key, part) != text[:32]:
+        raise CorruptObjectError(key, "fails its checksum")
+    return part
+
+
+def _view(key: str, body: memoryview, entry: _Entry) -> NDArray[Any]:
+    start, stop = entry.data_offsets
+    try:
+        dtype = DTYPES[entry.dtype]
+        if len(entry.shape) > 32 or math.prod(entry.shape) * dtype.itemsize != stop - start:
+            raise ValueError
+        return np.frombuffer(body[start:stop], dtype).reshape(entry.shape)
+    except (KeyError, ValueError):
+        raise CorruptObjectError(key, "has a tensor with a wrong dtype or shape") from None
+
+
+def _checksum(key: str, part: Part) -> str:
+    hasher = xxhash.xxh3_128(f"{key}\n{part.note}\n".encode())
+    for name, array in sorted(part.arrays.items()):
+        hasher.update(f"{name}\n{array.dtype.name}\n{list(array.shape)}\n".encode())
+        hasher.update(raw_bytes(array))
+    return hasher.hexdigest()
+
+
+def raw_bytes(array: NDArray[Any]) -> memoryview:
+    """An array's bytes in row-major order, without a copy if it is contiguous."""
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
