@@ -1,1 +1,33 @@
 """Train one model on machines that cannot reach each other."""
+
+from gradientmail import errors, events
+from gradientmail.algorithms import DiLoCo, RadialDirectional, WeightedMean
+from gradientmail.errors import GradientMailError
+from gradientmail.learner import Learner
+from gradientmail.loading import load
+from gradientmail.mailbox import Mailbox, open_mailbox
+from gradientmail.protocol import Exchange, RoundRecord
+from gradientmail.runtime.desk import Progress
+from gradientmail.serving import serve
+from gradientmail.session import Session
+from gradientmail.settings import Options, Retention
+
+__all__ = [
+    "DiLoCo",
+    "Exchange",
+    "GradientMailError",
+    "Learner",
+    "Mailbox",
+    "Options",
+    "Progress",
+    "RadialDirectional",
+    "Retention",
+    "RoundRecord",
+    "Session",
+    "WeightedMean",
+    "errors",
+    "events",
+    "load",
+    "open_mailbox",
+    "serve",
+]

@@ -18,6 +18,7 @@ def adapt(model: object) -> Adapter:
             return adapter
     packages = [cls.__module__.partition(".")[0] for cls in type(model).__mro__]
     framework = next((name for name in packages if name in ("torch", "mlx")), "")
-    raise plugins.missing(
-        "adapters", framework, f"an adapter for a model of type {type(model).__qualname__}"
-    )
+    wanted = f"an adapter for a model of type {type(model).__qualname__}"
+    if isinstance(model, dict) and not framework:
+        wanted += " that holds no NumPy array (pass a module itself, not its state)"
+    raise plugins.missing("adapters", framework, wanted)

@@ -55,6 +55,10 @@ class Adapter(ABC):
             write_array(arrays[region.name][region.index], flat, keep)
         self.apply({name: TensorBytes.from_numpy(array) for name, array in arrays.items()})
 
+    def defer(self, loss: Any) -> Callable[[], float]:
+        """A function that gives ``loss`` as a float on a background thread. This must not wait."""
+        return lambda: float(loss.item() if hasattr(loss, "item") else loss)
+
 
 def read_array(array: NDArray[Any], target: Floats) -> None:
     """``Adapter.read`` for one NumPy array."""

@@ -1,0 +1,5 @@
+"""``python -m gradientmail``."""
+
+from gradientmail.cli import main
+
+main()

@@ -1,0 +1,105 @@
+"""From what a user typed to a checked ``Setup``."""
+
+import logging
+import operator
+import secrets
+import socket
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from gradientmail import plugins
+from gradientmail.algorithms import DiLoCo
+from gradientmail.backends import Backend, NumpyBackend
+from gradientmail.codecs import codec_named
+from gradientmail.errors import ConfigurationError
+from gradientmail.events import Event
+from gradientmail.limits import MAX_ID_BYTES
+from gradientmail.mailbox import Location, open_mailbox
+from gradientmail.runtime.context import Setup
+from gradientmail.settings import Options, positive, whole, word
+
+
+def make_setup(
+    mailbox: Location,
+    algorithm: DiLoCo | None,
+    learner_id: str | None,
+    backend: str,
+    poll_interval: float | None,
+    on_event: Callable[[Event], None] | None,
+    options: Options | None,
+) -> Setup:
+    """Check every argument before anything is read or written."""
+    for name, value, kind in (("algorithm", algorithm, DiLoCo), ("options", options, Options)):
+        if value is not None and not isinstance(value, kind):
+            raise ConfigurationError(f"{name} must be gm.{kind.__name__}(...), not {value!r}.")
+    if on_event is not None and not callable(on_event):
+        raise ConfigurationError(f"on_event must be a function of one event, not {on_event!r}.")
+    name = word("backend", backend)
+    chosen: Backend = plugins.factory("backends", name, f"the backend {name!r}")()
+    return Setup(
+        mailbox=open_mailbox(mailbox),
+        learner=_learner_id(learner_id),
+        algorithm=algorithm,
+        options=options or Options(),
+        poll_interval=None if poll_interval is None else positive("poll_interval", poll_interval),
+        on_event=on_event,
+        backend=chosen,
+        exact_backend=chosen if reproduces_numpy(chosen, algorithm or DiLoCo()) else NumpyBackend(),
+    )
+
+
+def reproduces_numpy(backend: Backend, algorithm: DiLoCo) -> bool:
+    """Whether decoding and the outer step give NumPy's bytes, from subnormal values to large."""
+    if isinstance(backend, NumpyBackend):
+        return True
+    random, size = np.random.default_rng(0), 8192
+    magnitudes = np.logspace(-44, 8, size)
+    start, delta = (random.standard_normal((2, size)) * magnitudes).astype(np.float32)
+    codec, optimizer = codec_named(algorithm.codec), algorithm.optimizer()
+    fields = codec.encode(NumpyBackend(), delta)
+
+    def replay(backend: Backend) -> list[bytes]:
+        (decoded,) = codec.decode(backend, fields, size)
+        weights = backend.from_numpy(start)
+        state: Any = [backend.from_numpy(np.zeros_like(start))] * optimizer.slots
+        for _ in range(20):
+            weights, state = optimizer.step(backend.xp, weights, state, decoded)
+        return [backend.to_numpy(array).tobytes() for array in (weights, *state)]
+
+    if replay(backend) == replay(NumpyBackend()):
+        return True
+    logging.getLogger("gradientmail").warning(
+        "This backend does not give NumPy's bytes, so the outer step runs on NumPy."
+    )
+    return False
+
+
+def sample_count(samples: Any) -> int:
+    """``samples`` as an int: NumPy's and the frameworks' integers count too."""
+    try:
+        samples = operator.index(samples)
+    except TypeError:
+        samples = samples.item() if getattr(samples, "shape", None) == () else samples
+    return whole("samples", samples, 0, 2**40)
+
+
+def check_loss(loss: Any) -> None:
+    """Raise unless ``loss`` is one number. This does not read it, which could wait for a device."""
+    if not hasattr(loss, "__float__") or any(size != 1 for size in getattr(loss, "shape", ())):
+        shape = f" of shape {tuple(loss.shape)}" if hasattr(loss, "shape") else ""
+        raise ConfigurationError(
+            f"loss must be one number, not a {type(loss).__name__}{shape}. Pass its mean."
+        )
+
+
+def _learner_id(value: object) -> str:
+    if value is None:
+        return f"{socket.gethostname().partition('.')[0][:16]}-{secrets.token_hex(3)}"
+    text = str(value) if isinstance(value, str | int | np.integer) else ""
+    if not text.strip() or not text.isprintable() or len(text.encode()) > MAX_ID_BYTES:
+        raise ConfigurationError(
+            f"learner_id must be printable text of 1 to {MAX_ID_BYTES} bytes, not {value!r}."
+        )
+    return text

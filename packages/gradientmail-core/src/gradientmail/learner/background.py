@@ -1,0 +1,125 @@
+"""The threads behind a node: one for its event loop, and a pool for requests and arithmetic."""
+
+import asyncio
+import concurrent.futures
+import os
+import queue
+import threading
+import time
+from collections.abc import Callable, Coroutine
+from typing import Any, TypeVar
+
+from gradientmail.errors import ConfigurationError
+from gradientmail.runtime.joining import Host
+
+T = TypeVar("T")
+
+_MOST_WORKERS = 64
+_JOIN_SECONDS = 2.0
+
+
+class _DaemonPool(concurrent.futures.ThreadPoolExecutor):
+    """The standard pool joins its threads at exit, so a hung request would hold the process."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._idle = threading.Semaphore(0)
+        self._workers: list[threading.Thread] = []
+
+    def submit(
+        self, fn: Callable[..., T], /, *args: Any, **kwargs: Any
+    ) -> concurrent.futures.Future[T]:
+        future: concurrent.futures.Future[T] = concurrent.futures.Future()
+
+        def job() -> None:
+            if future.set_running_or_notify_cancel():
+                try:
+                    future.set_result(fn(*args, **kwargs))
+                except BaseException as error:
+                    future.set_exception(error)
+
+        self._jobs.put(job)
+        if not self._idle.acquire(blocking=False) and len(self._workers) < _MOST_WORKERS:
+            self._workers.append(_start(self._work, "gradientmail-worker"))
+        return future
+
+    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        workers, self._workers = self._workers, []
+        deadline = time.monotonic() + _JOIN_SECONDS
+        for _ in workers:
+            self._jobs.put(None)
+        for worker in workers:
+            worker.join(max(deadline - time.monotonic(), 0))
+
+    def _work(self) -> None:
+        while job := self._jobs.get():
+            job()
+            del job
+            self._idle.release()
+
+
+class Background(Host):
+    """An event loop on a thread of its own, so that it works inside a caller's running loop."""
+
+    def __init__(self) -> None:
+        self._pid = os.getpid()
+        self._loop = asyncio.new_event_loop()
+        self._loop.set_default_executor(_DaemonPool())
+        self._thread = _start(self._serve, "gradientmail")
+
+    @property
+    def inherited(self) -> bool:
+        """Whether this is a forked child's copy, which has none of the threads."""
+        return os.getpid() != self._pid
+
+    def post(self, callback: Callable[[], object]) -> None:
+        self._loop.call_soon_threadsafe(callback)
+
+    async def call(self, work: Coroutine[Any, Any, T]) -> T:
+        if threading.current_thread() is self._thread:
+            work.close()
+            raise ConfigurationError("on_event must not call the session. Set a flag instead.")
+        future = asyncio.run_coroutine_threadsafe(work, self._loop)
+        try:
+            return future.result()
+        finally:
+            future.cancel()
+
+    def stop(self) -> None:
+        """End the threads. One that is stuck in a request is left to end by itself."""
+        self._loop.call_soon_threadsafe(self._loop.stop)
+        self._thread.join()
+
+    def _serve(self) -> None:
+        self._loop.run_forever()
+        while tasks := asyncio.all_tasks(self._loop):
+            for task in tasks:
+                task.cancel()
+            self._loop.run_until_complete(asyncio.wait(tasks, timeout=0.1))
+        self._loop.close()
+
+
+def drive(waiting: Coroutine[Any, Any, T]) -> T:
+    """Run, on this thread, a coroutine that awaits nothing but ``Background.call``."""
+    try:
+        waiting.send(None)
+    except StopIteration as finished:
+        result: T = finished.value
+        return result
+    raise RuntimeError("A coroutine on the training thread tried to suspend.")
+
+
+def run_blocking(work: Coroutine[Any, Any, T]) -> T:
+    """``asyncio.run``, also for callers that are inside a running event loop."""
+    background = Background()
+    try:
+        return drive(background.call(work))
+    finally:
+        background.stop()
+
+
+def _start(target: Callable[[], None], name: str) -> threading.Thread:
+    thread = threading.Thread(target=target, name=name, daemon=True)
+    thread.start()
+    return thread

@@ -1,0 +1,192 @@
+"""The blocking façade over a trainer and its node."""
+
+import contextlib
+import dataclasses
+import logging
+from collections.abc import Callable, Iterator
+from types import TracebackType
+from typing import Any, ClassVar, Self
+
+from gradientmail.adapters import adapt
+from gradientmail.algorithms import DiLoCo
+from gradientmail.errors import ConfigurationError, GradientMailError, StalledError
+from gradientmail.events import Event
+from gradientmail.learner.arguments import check_loss, make_setup, sample_count
+from gradientmail.learner.background import Background, drive
+from gradientmail.learner.signals import SignalGuard, Terminated
+from gradientmail.mailbox import Location
+from gradientmail.runtime.desk import Progress
+from gradientmail.runtime.joining import join
+from gradientmail.runtime.model import Model
+from gradientmail.runtime.trainer import Trainer
+from gradientmail.settings import Options, positive, whole
+
+
+class Learner:
+    """Trains in a run, but never closes rounds, and joins only at ``start()``.
+
+    Most programs want ``Session``, which documents the arguments. One thread at a time may use it.
+    """
+
+    _may_close_rounds: ClassVar[bool] = False
+
+    def __init__(
+        self,
+        adapter: object,
+        *,
+        mailbox: Location,
+        algorithm: DiLoCo | None = None,
+        learner_id: str | None = None,
+        on_event: Callable[[Event], None] | None = None,
+        backend: str = "numpy",
+        poll_interval: float | None = None,
+        options: Options | None = None,
+    ) -> None:
+        self._adapter = adapt(adapter)
+        self._setup = make_setup(
+            mailbox, algorithm, learner_id, backend, poll_interval, on_event, options
+        )
+        if not self._may_close_rounds:
+            options = dataclasses.replace(self._setup.options, closes_rounds=False)
+            self._setup = dataclasses.replace(self._setup, options=options)
+        self._signals = SignalGuard()
+        self._trainer: Trainer | None = None
+        self._progress = Progress()
+        self._loss_type: type = type(None)
+        self._unavailable = "has not started. Call start() first"
+
+    @property
+    def learner_id(self) -> str:
+        """This learner's name in the run."""
+        return self._setup.learner
+
+    @property
+    def algorithm(self) -> DiLoCo:
+        """The run's settings."""
+        return self._setup.algorithm or self._joined().node.context.algorithm
+
+    @property
+    def progress(self) -> Progress:
+        """The rounds, steps and samples that the run has committed, as far as this node knows."""
+        return self._trainer.desk.progress if self._trainer else self._progress
+
+    def start(self) -> None:
+        """Join the run, or found it, and copy its newest commit into the model."""
+        if self._trainer is not None:
+            return
+        model, self._background = Model(self._adapter), Background()
+        trainer = None
+        try:
+            node = drive(join(self._background, self._setup, model))
+            trainer = Trainer(self._background, node, model)
+            drive(trainer.align())
+        except BaseException:
+            if trainer is not None:
+                drive(trainer.abandon())
+            self._background.stop()
+            raise
+        trainer.shield = self._signals.shield
+        self._setup = dataclasses.replace(
+            self._setup, algorithm=self._setup.algorithm or node.context.algorithm
+        )
+        self._trainer = trainer
+
+    def step(self, samples: int = 1, loss: Any = None) -> None:
+        """Report one optimizer step. Call it after the step, when the weights may change.
+
+        Args:
+            samples: The examples or tokens in the step, which weigh this learner's work.
+            loss: One number, for the run's records. Reading it is left to the background.
+        """
+        trainer = self._trainer or self._joined()
+        if type(samples) is not int or samples < 0:
+            samples = sample_count(samples)
+        if loss is not None and type(loss) is not self._loss_type:
+            check_loss(loss)
+            self._loss_type = type(loss)
+        if trainer.count(samples, loss):
+            drive(self._joined().sync())
+
+    def wait_for(self, learners: int, timeout: float = 600.0) -> None:
+        """Block until so many learners, this one included, are in the run.
+
+        Raises:
+            StalledError: ``timeout`` seconds passed first. The session can still be used.
+        """
+        wanted, seconds = whole("learners", learners, 1), positive("timeout", timeout)
+        found = drive(self._joined().wait_for(wanted, seconds))
+        if found < wanted:
+            raise StalledError(
+                f"After {seconds:g} s, {found} of {wanted} learners are in"
+                f" {self._setup.mailbox.url}. Check that the others use the same location."
+            )
+
+    @contextlib.contextmanager
+    def committed(self) -> Iterator[None]:
+        """Inside the block the model holds the committed weights, to evaluate or save them."""
+        trainer = self._joined()
+        self._trainer, self._unavailable = None, "is inside a committed() block"
+        self._progress = trainer.desk.progress
+        try:
+            with trainer.committed():
+                yield
+        finally:
+            self._trainer = trainer
+
+    def close(self) -> None:
+        """Commit the remaining work, copy the newest commit into the model, and leave the run."""
+        self._end(self._setup.options.close_timeout)
+
+    def __enter__(self) -> Self:
+        if not hasattr(self, "_background"):
+            self.start()
+        self._joined()
+        if self._setup.options.handle_signals:
+            self._signals.install()
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        """Close, in haste after Ctrl-C or SIGTERM. After any other error, publish nothing."""
+        options = self._setup.options
+        try:
+            if error is None:
+                self.close()
+            elif isinstance(error, KeyboardInterrupt | Terminated):
+                self._end(options.signal_timeout)
+            else:
+                self._end(None)
+        except Terminated as late:
+            error = late
+            raise
+        except GradientMailError as failure:
+            if error is None:
+                raise
+            logging.getLogger("gradientmail").warning("The last work is not committed: %s", failure)
+        finally:
+            self._signals.uninstall(error)
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.learner_id!r} of {self._setup.mailbox.url}>"
+
+    def _joined(self) -> Trainer:
+        if self._trainer is None:
+            raise ConfigurationError(f"The learner {self.learner_id!r} {self._unavailable}.")
+        if self._background.inherited:
+            raise ConfigurationError("A session belongs to the process that made it, not a fork.")
+        return self._trainer
+
+    def _end(self, timeout: float | None) -> None:
+        trainer, self._trainer = self._trainer, None
+        if trainer is None or self._background.inherited:
+            return
+        self._unavailable = "is closed. Make a new Session to join again"
+        try:
+            drive(trainer.abandon() if timeout is None else trainer.leave(timeout))
+        finally:
+            self._progress = trainer.desk.progress
+            self._background.stop()

@@ -1,0 +1,1 @@
+"""Who closes a round, when it is ready and what to sweep. Functions of state and time, no I/O."""

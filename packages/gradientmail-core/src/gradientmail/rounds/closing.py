@@ -1,0 +1,116 @@
+"""Who should close a round, and when it has enough deltas."""
+
+import statistics
+from collections.abc import Iterable, Set
+from dataclasses import dataclass
+
+from gradientmail.protocol.records import Pace, RoundRecord
+from gradientmail.rounds.roster import Roster
+from gradientmail.rounds.timing import LONGEST_POLL
+
+_ABSENCES = 3
+_SHORTEST_GRACE = 0.5
+_LONGEST_GRACE = 300.0
+_SHORTEST_PATIENCE = 3.0
+
+
+class Standings:
+    """What the log says of each learner: its pace, and whether it has been taking part."""
+
+    def __init__(self) -> None:
+        self.typical = Pace()
+        self._paces: dict[str, Pace] = {}
+        self._absences: dict[str, int] = {}
+
+    def observe(self, record: RoundRecord, training: Set[str]) -> None:
+        """Take in the next record, read while ``training`` were live."""
+        present = {entry.learner: entry.pace for entry in record.participants if not entry.parting}
+        if not present:
+            return
+        self._paces = {name: pace for name, pace in self._paces.items() if name in training}
+        self._paces.update(present)
+        self._absences = {
+            name: self._absences.get(name, 0) + 1 for name in training if name not in present
+        }
+        self.typical = Pace(
+            upload=_median(pace.upload for pace in self._paces.values()),
+            lag=_median(pace.lag for pace in self._paces.values()),
+        )
+
+    def punctual(self, learner: str, grace: float) -> bool:
+        """Whether waiting for this learner is likely to be rewarded.
+
+        Each learner measures its own lag, so a laggard that speeds up is waited for again.
+        """
+        absent = self._absences.get(learner, 0) >= _ABSENCES
+        return not absent and self._paces.get(learner, Pace()).lag <= self.typical.lag + grace
+
+    def well_connected(self, learner: str) -> bool:
+        """Whether this learner's uploads are not much slower than is usual in the run."""
+        upload = self._paces.get(learner, Pace()).upload
+        return learner not in self._absences and upload <= 2.5 * self.typical.upload + 0.1
+
+
+def _median(values: Iterable[float]) -> float:
+    return statistics.median_low([value for value in values if value] or [0.0])
+
+
+def rank(round: int, roster: Roster, standings: Standings) -> list[str]:
+    """The candidates for closer, best first. Equals take turns from round to round."""
+
+    def tier(name: str) -> int:
+        state = roster.members[name].state
+        if roster.quiet(name) or state in ("idle", "leaving"):
+            return 3
+        return 0 if state == "serving" else 1 if standings.well_connected(name) else 2
+
+    tiers: list[list[str]] = [[], [], [], []]
+    for name in sorted(name for name, lease in roster.members.items() if lease.closes):
+        tiers[tier(name)].append(name)
+    return [names[(round + turn) % len(names)] for names in tiers for turn in range(len(names))]
+
+
+def grace(gap: float, fragments: int, lag: float) -> float:
+    """How long a round with its quorum waits for the other punctual learners.
+
+    Args:
+        gap: The seconds between rounds.
+        fragments: The rounds in a cycle.
+        lag: The seconds that a learner usually needs to answer a round.
+    """
+    noticing = min(gap / 4, LONGEST_POLL)
+    return min(max(_SHORTEST_GRACE, min(gap * fragments / 4, 30.0), lag) + noticing, _LONGEST_GRACE)
+
+
+def patience(latency: float, grace: float, upload: float, learners: int) -> float:
+    """How long a closer gets before the next in rank starts too.
+
+    ``latency`` is what rounds have been taking. Before any has closed, ``upload`` hints at it.
+    """
+    return max(_SHORTEST_PATIENCE, grace + max(2 * latency, upload * (2 + learners / 2)))
+
+
+@dataclass(frozen=True)
+class Tally:
+    """Where an open round stands.
+
+    Attributes:
+        arrived: The learners whose deltas the closer holds.
+        training: The live learners.
+        punctual: Those of them that are worth waiting for.
+        waived: Whether the round holds the work of a learner that is leaving.
+    """
+
+    arrived: Set[str]
+    training: Set[str]
+    punctual: Set[str]
+    waived: bool
+
+    def quorate(self, quorum: int) -> bool:
+        """Whether the round has its quorum, or all that it can get."""
+        return self.waived or len(self.arrived) >= quorum or self.training <= self.arrived
+
+    @property
+    def complete(self) -> bool:
+        """Whether grace would bring nobody else."""
+        return self.punctual <= self.arrived

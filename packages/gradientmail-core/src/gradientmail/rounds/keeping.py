@@ -1,0 +1,48 @@
+"""When to write a keyframe, and what a sweep must leave."""
+
+import bisect
+from collections.abc import Iterable, Sequence
+
+_LONGEST_PERIOD = 24
+# What a keyframe's requests are worth in bytes. Tiny models need no more than the fewest keyframes.
+_OVERHEAD = 1 << 16
+
+
+def keyframe_period(keyframe_bytes: float, update_bytes: float) -> int:
+    """The versions between keyframes: the updates between two weigh about twice as much as one."""
+    return max(
+        2, min(round(2 * (keyframe_bytes + _OVERHEAD) / max(update_bytes, 1)), _LONGEST_PERIOD)
+    )
+
+
+def keyframe_due(fragment: int, fragments: int, version: int, period: int) -> bool:
+    """Whether a version gets a keyframe. Fragments take turns, to even out traffic and joins."""
+    return (version + fragment * period // fragments) % period == 0
+
+
+class Kept:
+    """The versions of a fragment that must stay within reach.
+
+    Args:
+        keyframes: The versions that have a sound keyframe, in order.
+        floor: One of them. It stays, with everything after it.
+        pinned: The versions that belong to checkpoints.
+    """
+
+    def __init__(self, keyframes: Sequence[int], floor: int, pinned: Iterable[int]) -> None:
+        self._floor = floor
+        self._keyframes: set[int] = set()
+        self._updates: set[int] = set()
+        for version in pinned:
+            if version < floor and (position := bisect.bisect_right(keyframes, version)):
+                base = keyframes[position - 1]
+                self._keyframes.add(base)
+                self._updates.update(range(base + 1, version + 1))
+
+    def keyframe(self, version: int) -> bool:
+        """Whether this version's keyframe is needed."""
+        return version >= self._floor or version in self._keyframes
+
+    def update(self, version: int) -> bool:
+        """Whether the update that leads to this version is needed."""
+        return version > self._floor or version in self._updates

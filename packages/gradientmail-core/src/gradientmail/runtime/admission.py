@@ -1,0 +1,139 @@
+"""Getting into a run: checking the location, founding, and claiming an id."""
+
+import math
+import secrets
+from collections.abc import Sequence
+
+import msgspec
+import numpy as np
+
+from gradientmail.algorithms import DiLoCo
+from gradientmail.algorithms.partitions import divide
+from gradientmail.errors import ConfigurationError, DivergedError, MailboxError, MismatchError
+from gradientmail.limits import MAX_MANIFEST_BYTES, MAX_NOTE_BYTES, MAX_PARAMETERS, MAX_TENSORS
+from gradientmail.protocol import keys
+from gradientmail.protocol.concurrency import each
+from gradientmail.protocol.layout import layouts
+from gradientmail.protocol.manifest import Manifest, read_manifest
+from gradientmail.protocol.patience import PatientMailbox
+from gradientmail.protocol.records import Claim
+from gradientmail.protocol.replica import Replica
+from gradientmail.protocol.run import Run, find_manifest
+from gradientmail.protocol.sealing import seal
+from gradientmail.runtime.context import Setup
+from gradientmail.runtime.model import Model
+from gradientmail.settings import Retention
+
+
+async def inspect(mailbox: PatientMailbox) -> Manifest | None:
+    """The run's manifest, or None if a run may be founded here. Nothing is written."""
+    if manifest := await find_manifest(mailbox):
+        return manifest
+    names = sorted(entry.key for entry in await mailbox.list(limit=1000))
+    # Founders that raced or died leave only these. Consoles mark folders with hidden objects.
+    foreign = [name for name in names if not name.startswith(("keyframes/", "probes/", "."))]
+    if foreign and (manifest := await find_manifest(mailbox)) is None:
+        raise ConfigurationError(
+            f"{mailbox.url} has no {keys.MANIFEST}, but holds other things, such as {foreign[0]!r}."
+            " Start a new run in an empty location."
+        )
+    return manifest
+
+
+def check_settings(setup: Setup, manifest: Manifest) -> None:
+    """Raise unless the settings that this node states are the run's."""
+    ours, theirs = {}, {**manifest.algorithm.to_dict(), "retention": manifest.retention}
+    if setup.algorithm is not None:
+        ours = setup.algorithm.to_dict()
+    if setup.options.retention is not None:
+        ours["retention"] = setup.options.retention
+    differing = [name for name in ours if ours[name] != theirs[name]]
+    # A default that merely follows from another setting is no difference of its own.
+    stated = [name for name in differing if getattr(setup.algorithm, name, name) is not None]
+    if differing:
+        lines = (f"{n} is {ours[n]!r} here and {theirs[n]!r} there" for n in stated or differing)
+        raise MismatchError(
+            f"The run in {setup.mailbox.url} has other settings: {'; '.join(lines)}. Leave"
+            " algorithm out to take the run's, or start a new run in another location."
+        )
+
+
+async def probe(mailbox: PatientMailbox) -> None:
+    """Raise if the store lets a second create replace the first, as some do without a word."""
+    key = f"probes/{secrets.token_hex(8)}"
+    await mailbox.decide(key, b"first", MAX_NOTE_BYTES)
+    replaced = await mailbox.create(key, b"second")
+    stored = await mailbox.get(key, MAX_NOTE_BYTES)
+    await mailbox.delete([key])
+    if replaced or stored is None or bytes(stored) != b"first":
+        raise MailboxError(
+            f"{mailbox.url} ignores create-once (If-None-Match), so two nodes could commit"
+            " different things. Use a store that honours it, such as S3, R2, MinIO or a folder."
+        )
+
+
+def draft_run(setup: Setup, algorithm: DiLoCo, model: Model) -> tuple[Manifest, list[Replica]]:
+    """The manifest and the first versions of a run of this model. Runs on the caller's thread."""
+    specs = model.schema.parameters
+    size = sum(spec.size for spec in specs if spec.role == "trainable")
+    if not size:
+        raise ConfigurationError("The model has nothing to train. Unfreeze some of its tensors.")
+    if len(specs) > MAX_TENSORS or size > MAX_PARAMETERS:
+        raise ConfigurationError(
+            f"A model may have {MAX_TENSORS:,} tensors and {MAX_PARAMETERS:,} parameters. This one"
+            f" has {len(specs):,} and {size:,}."
+        )
+    manifest = Manifest(
+        run=secrets.token_hex(16),
+        founder=setup.learner,
+        time=setup.clock.wall(),
+        settings=algorithm.to_dict(),
+        retention=setup.options.retention or Retention(),
+        tensors=specs,
+        fingerprints=model.fingerprints(),
+        regions=divide(specs, algorithm.fragments, algorithm.partition),
+        digests=(),
+        part_size=setup.part_size,
+    )
+    replicas = []
+    for layout in layouts(manifest):
+        weights, complete = model.read(layout)
+        if complete:
+            complete()
+        for region, values in layout.views(weights).items():
+            if values.size and not all(map(math.isfinite, (np.min(values), np.max(values)))):
+                raise DivergedError(f"{region.name!r} holds NaN or infinity. Initialise it first.")
+        replicas.append(Replica.of(layout, 0, weights, (), model.buffers(layout)))
+    digests = tuple(replica.digest for replica in replicas)
+    return msgspec.structs.replace(manifest, digests=digests), replicas
+
+
+async def found(
+    mailbox: PatientMailbox, manifest: Manifest, replicas: Sequence[Replica]
+) -> Manifest:
+    """Upload the first keyframes and then the manifest. Returns that of whichever founder won."""
+    run = Run(mailbox, manifest)
+    await each(lambda replica: run.upload(replica.theta.key, replica.keyframe()), replicas, 2)
+    stored = await mailbox.decide(
+        keys.MANIFEST, seal(keys.MANIFEST, manifest)[1], MAX_MANIFEST_BYTES
+    )
+    winner = read_manifest(stored, mailbox.url)
+    await mailbox.delete(
+        [
+            keys.part(replica.theta.key, index)
+            for replica in replicas
+            if replica.digest not in winner.digests
+            for index in range(len(replica.layout.parts))
+        ]
+    )
+    return winner
+
+
+async def claim(run: Run, learner: str, framework: str) -> int:
+    """The next incarnation number under an id."""
+    entries = await run.mailbox.list(keys.incarnations(learner))
+    number = max((keys.ordinal(entry.key) or 0 for entry in entries), default=0) + 1
+    ours = Claim(token=secrets.token_hex(16), framework=framework)
+    while (await run.decide(keys.incarnation(learner, number), ours)).token != ours.token:
+        number += 1
+    return number

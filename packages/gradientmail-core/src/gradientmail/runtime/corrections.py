@@ -1,0 +1,102 @@
+"""The arithmetic between a learner's weights and the committed ones."""
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from gradientmail.algorithms import DiLoCo
+from gradientmail.backends import NumpyBackend
+from gradientmail.codecs.base import spans
+from gradientmail.protocol.layout import Piece
+from gradientmail.protocol.payload import Payload
+from gradientmail.protocol.replica import Replica
+from gradientmail.serialization import DTYPES, Floats, ParameterSpec
+
+Specs = Mapping[str, ParameterSpec]
+
+
+@dataclass(frozen=True)
+class Settlement:
+    """What became of a learner's delta, and what that means for its weights.
+
+    Attributes:
+        round: The round that settled it.
+        committed: Whether its work now belongs to the run.
+        keep: The share of the local weights that stays. At 1 they move with the anchor.
+        own: The committed work, which the local weights give up.
+    """
+
+    round: int
+    committed: bool = False
+    keep: float = 1.0
+    own: Payload | None = None
+
+    @classmethod
+    def listed(cls, round: int, algorithm: DiLoCo, work: Payload) -> Self:
+        """For a delta that was merged."""
+        if algorithm.alignment == "carry":
+            return cls(round, committed=True, own=work)
+        return cls(round, True, keep=algorithm.blend if algorithm.alignment == "blend" else 0.0)
+
+
+@dataclass(frozen=True)
+class Correction:
+    """Takes a model whose anchor is ``base`` to the anchor ``target``."""
+
+    base: Replica
+    target: Replica
+    settlement: Settlement | None
+    prepared: Floats | None = None
+
+    @property
+    def keep(self) -> float:
+        """The factor on the local weights."""
+        return self.settlement.keep if self.settlement else 1.0
+
+    def shift(self, specs: Specs) -> Floats | None:
+        """What to add to ``keep`` times the local weights. None if they stay as they are."""
+        if self.prepared is not None:
+            return self.prepared
+        old, new = self.base.weights, self.target.weights
+        if self.keep != 1:
+            return new * np.float32(1 - self.keep) if self.keep else new
+        own = self.settlement.own if self.settlement else None
+        if own is None:
+            return None if new is old else difference(self.target, new, old, specs)
+        shift, pieces = np.empty_like(new), self.target.layout.pieces
+        for segment, span, block in own.blocks(NumpyBackend()):
+            piece = pieces[segment.piece]
+            np.subtract(_held(new[span], piece, specs), _held(old[span], piece, specs), shift[span])
+            shift[span] += block
+        return shift
+
+    def prepare(self, specs: Specs) -> Self:
+        """The same correction with its arithmetic done, which spares the training thread."""
+        return dataclasses.replace(self, prepared=self.shift(specs))
+
+
+def anchor_of(replica: Replica) -> Replica:
+    """A replica without its optimizer state, which an anchor would otherwise keep alive."""
+    return dataclasses.replace(replica, state=())
+
+
+def difference(
+    replica: Replica, left: Floats, right: Floats, specs: Specs, out: Floats | None = None
+) -> Floats:
+    """``left - right`` for two of a fragment's flat arrays, each as the model would hold it."""
+    out = np.empty_like(left) if out is None else out
+    for piece in replica.layout.pieces:
+        minuend, subtrahend, result = left[piece.span], right[piece.span], out[piece.span]
+        for span in spans(piece.size):
+            held = _held(minuend[span], piece, specs), _held(subtrahend[span], piece, specs)
+            np.subtract(*held, out=result[span])
+    return out
+
+
+def _held(values: Floats, piece: Piece, specs: Specs) -> Floats:
+    """Round as the model's dtype does, or its rounding would be sent as work."""
+    dtype = specs[piece.region.name].dtype
+    return values.astype(DTYPES[dtype]).astype(np.float32) if dtype in ("BF16", "F16") else values

@@ -1,0 +1,135 @@
+"""A user's model, as the run sees it. Everything here runs on the caller's thread."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+from gradientmail.adapters import Adapter
+from gradientmail.errors import ConfigurationError, MismatchError
+from gradientmail.protocol.layout import Layout
+from gradientmail.protocol.manifest import Manifest
+from gradientmail.protocol.payload import Buffers
+from gradientmail.protocol.sealing import raw_bytes
+from gradientmail.serialization import DTYPES, FLOAT_DTYPES, Floats, ParameterSpec, TensorBytes
+
+# Two copies of a frozen tensor are compared in the first of these dtypes that either has.
+_NARROWEST_FIRST = ("BF16", "F16", "F32", "F64")
+_SHOWN = 8
+
+
+class Model:
+    """An adapter, with the schema that it had when the node joined."""
+
+    def __init__(self, adapter: Adapter) -> None:
+        self.adapter = adapter
+        self.schema = adapter.schema()
+        self.specs = self.schema.by_name()
+
+    def read(self, layout: Layout) -> tuple[Floats, Callable[[], None] | None]:
+        """A flat copy of a fragment's weights, and what completes it: see ``Adapter.read``."""
+        weights = np.empty(layout.size, np.float32)
+        return weights, self.adapter.read(layout.views(weights))
+
+    def buffers(self, layout: Layout, unless: Buffers | None = None) -> Buffers:
+        """A fragment's buffers in their stored dtypes, without those that equal ``unless``."""
+        names = [name for name in layout.buffers if name in self.specs]
+        found = {}
+        for name, tensor in self.adapter.snapshot(names).items() if names else ():
+            if unless is None or tensor != self._as_held(name, unless[name]):
+                found[name] = tensor.to_numpy().astype(DTYPES[layout.buffers[name].dtype])
+        return found
+
+    def assign(self, arrays: Mapping[str, NDArray[Any]]) -> None:
+        """Overwrite whole tensors, of those that this model has."""
+        known = {name: array for name, array in arrays.items() if name in self.specs}
+        if known:
+            self.adapter.apply({name: self._as_held(name, array) for name, array in known.items()})
+
+    def fingerprints(self) -> dict[str, dict[str, str]]:
+        """Each frozen tensor's hash, in every dtype that another node might compare it in."""
+        frozen = [spec for spec in self.schema.parameters if spec.role == "frozen"]
+        return {spec.name: self._hashes(spec.name, _comparable(spec.dtype)) for spec in frozen}
+
+    def check(self, manifest: Manifest, url: str, training: bool = True) -> None:
+        """Raise unless this is the run's model. Only for ``training`` must the same be frozen."""
+        theirs = manifest.schema.by_name()
+        differences = list(_differences(self.specs, theirs, "in the run", training))
+        for name, hashes in manifest.fingerprints.items() if not differences else ():
+            dtype = [dtype for dtype in _comparable(self.specs[name].dtype) if dtype in hashes][-1:]
+            if not dtype or self._hashes(name, dtype)[dtype[0]] != hashes[dtype[0]]:
+                differences.append(f"{name!r} is frozen, and holds other values than in the run")
+        if differences:
+            raise MismatchError(
+                f"This model is not the one in {url}:{_listing(differences)}\nUse the run's model,"
+                " or start a new run in another location."
+            )
+
+    def check_unchanged(self) -> None:
+        """Raise if tensors have been added, removed, reshaped, frozen or unfrozen since joining."""
+        if (schema := self.adapter.schema()) == self.schema:
+            return
+        now = schema.by_name()
+        differences = list(_differences(now, self.specs, "when it joined", training=True))
+        differences += [
+            f"{name!r} is {now[name].dtype}, and was {spec.dtype}"
+            for name, spec in self.specs.items()
+            if name in now and now[name].dtype != spec.dtype
+        ]
+        if differences:
+            raise ConfigurationError(
+                f"The model changed in mid-run:{_listing(differences)}\nFreeze, unfreeze, cast and"
+                " resize before joining. To train other tensors, start a new run."
+            )
+
+    def _as_held(self, name: str, array: NDArray[Any]) -> TensorBytes:
+        return TensorBytes.from_numpy(array.astype(DTYPES[self.specs[name].dtype], copy=False))
+
+    def _hashes(self, name: str, dtypes: Iterable[str]) -> dict[str, str]:
+        values = self.adapter.snapshot([name])[name].to_numpy()
+        with np.errstate(over="ignore"):
+            return {
+                dtype: xxhash.xxh3_128_hexdigest(
+                    raw_bytes(values.astype(DTYPES[dtype], copy=False))
+                )
+                for dtype in dtypes
+            }
+
+
+def _comparable(dtype: str) -> tuple[str, ...]:
+    """The dtypes that values of this one can be rounded to, ending with itself."""
+    if dtype not in FLOAT_DTYPES:
+        return (dtype,)
+    return _NARROWEST_FIRST[: _NARROWEST_FIRST.index(dtype) + 1]
+
+
+def _differences(
+    ours: Mapping[str, ParameterSpec],
+    theirs: Mapping[str, ParameterSpec],
+    there: str,
+    training: bool,
+) -> Iterable[str]:
+    for name in sorted(ours.keys() | theirs.keys()):
+        here, other = ours.get(name), theirs.get(name)
+        if here is None or other is None:
+            only = here or theirs[name]
+            # Frameworks disagree on which counters to keep, and no output depends on them.
+            if only.role != "buffer" or only.dtype in FLOAT_DTYPES:
+                yield f"{name!r} {only.shape} is only {'here' if here else there}"
+        elif here.shape != other.shape:
+            yield f"{name!r} has shape {here.shape} here, and {other.shape} {there}"
+        elif training and here.role != other.role:
+            yield f"{name!r} is {_role(here)} here, and {_role(other)} {there}"
+        elif (here.dtype in FLOAT_DTYPES) != (other.dtype in FLOAT_DTYPES):
+            yield f"{name!r} is {here.dtype} here, and {other.dtype} {there}"
+
+
+def _role(spec: ParameterSpec) -> str:
+    return "a buffer" if spec.role == "buffer" else spec.role
+
+
+def _listing(differences: list[str]) -> str:
+    more = [f"and {len(differences) - _SHOWN} more"] if len(differences) > _SHOWN else []
+    return "".join(f"\n  {line}" for line in differences[:_SHOWN] + more)

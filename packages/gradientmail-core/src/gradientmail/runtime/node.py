@@ -1,0 +1,150 @@
+"""The background half of a node: its parts, and how it starts, leaves and stops."""
+
+from collections.abc import Callable, Coroutine
+from typing import Any, TypeVar, cast
+
+from gradientmail.errors import StalledError
+from gradientmail.events import Joined
+from gradientmail.protocol.replica import Replica
+from gradientmail.runtime.closer import Closer
+from gradientmail.runtime.context import Context
+from gradientmail.runtime.keeper import Keeper
+from gradientmail.runtime.log import Log
+from gradientmail.runtime.outbox import Outbox
+from gradientmail.runtime.presence import Presence
+from gradientmail.runtime.replicas import Replicas
+
+T = TypeVar("T")
+
+
+class Node:
+    """Every method runs on the event loop. Those that wait raise the node's error, if it fails."""
+
+    def __init__(self, context: Context, framework: str) -> None:
+        self.context = context
+        self.log = Log(context)
+        self.outbox = Outbox(context, self.log)
+        self.replicas = Replicas(context, self.log, self.outbox)
+        self._presence = Presence(context, framework)
+        self._keeper = Keeper(context, self.log, self._presence, self.replicas.held)
+        self._closer = Closer(
+            context, self.log, self._presence, self.outbox, self.replicas, self._keeper
+        )
+        if context.options.closes_rounds:
+            self.log.on_open = self._closer.tend
+
+    async def start(self, founding: list[Replica]) -> None:
+        """Load the newest commit, and then take a lease. Takes the founder's replicas over."""
+        context = self.context
+
+        async def start() -> None:
+            await self.log.start()
+            self.replicas.start(founding)
+            founding.clear()
+            await self.replicas.reach(context.desk.head)
+            await self._presence.start()
+            self._keeper.start()
+
+        await self._guarded(start())
+        context.run.mailbox.deadline = context.options.stall_timeout
+        context.emit(Joined(context.run.mailbox.url, context.learner, context.desk.head + 1))
+
+    async def wait(self, condition: Callable[[], object], timeout: float | None) -> bool:
+        """Wait for a condition. False if ``timeout`` seconds pass first."""
+        return await self._guarded(self.context.pulse.until(condition, timeout))
+
+    async def wait_for(self, learners: int, timeout: float) -> int:
+        """Wait until so many learners have been in the run at once. Returns how many there are."""
+        context, began = self.context, self.context.now()
+
+        async def count() -> int:
+            while True:
+                await self._presence.refresh(context.now())
+                members = context.roster.members.values()
+                found = sum(lease.state != "serving" for lease in members)
+                elapsed = context.now() - began
+                if found >= learners or elapsed >= timeout:
+                    return found
+                await context.clock.sleep(min(0.02 + elapsed / 10, 1.0, timeout - elapsed))
+
+        return await self._guarded(count())
+
+    async def begin_leaving(self) -> None:
+        """Stop counting towards quorums, and see that every delta from now on gets a round."""
+        context = self.context
+        await self._guarded(self._presence.refresh(context.now()))
+        await self._guarded(self.log.catch_up())
+        await self._guarded(self.replicas.reach(context.desk.head))
+        context.leaving = True
+        context.spawn(self._open_parting_rounds())
+        if not context.options.closes_rounds:
+            context.spawn(self._expect_a_closer())
+        context.pulse.notify()
+
+    async def finish_leaving(self) -> None:
+        """Bring the replicas to the newest commit."""
+        await self._guarded(self.log.catch_up())
+        await self._guarded(self.replicas.reach(self.context.desk.head))
+        for damage in self.replicas.lost.values():
+            raise damage
+
+    async def hand_over(self) -> list[Replica]:
+        """Each fragment's newest version, for the trainer to copy. Corrections follow from it."""
+        return self.replicas.hand_over()
+
+    async def stop(self, tidy_seconds: float = 0.0) -> None:
+        """Drop the lease and end every task, after giving keyframes and sweeps time to finish."""
+        context = self.context
+        await self._presence.stop()
+        await context.pulse.until(
+            lambda: context.desk.error or (self._keeper.idle and self._closer.idle), tidy_seconds
+        )
+        context.cancel()
+
+    async def _guarded(self, work: Coroutine[Any, Any, T]) -> T:
+        desk = self.context.desk
+        result = await self.context.pulse.unless(lambda: desk.error, work)
+        if desk.error:
+            raise desk.error
+        return cast(T, result)
+
+    def _last_needed_round(self) -> int:
+        """The furthest round that may open or close now on the way to this leaver's last delta."""
+        context, desk, run = self.context, self.context.desk, self.context.run
+        furthest = -1
+        for round in range(desk.head + 1, desk.head + 1 + run.fragments):
+            fragment = round % run.fragments
+            delta = self.outbox.outstanding.get(fragment)
+            if fragment in desk.stuck:
+                furthest = round
+            elif delta is None:
+                # A round waits for the parting delta that is about to be made for it.
+                if fragment in desk.owed:
+                    return round - 1
+            elif not self.replicas.reached(fragment, desk.head):
+                break
+            elif delta.stored or context.options.closes_rounds:
+                furthest = round
+            else:
+                return round - 1
+        return furthest
+
+    async def _open_parting_rounds(self) -> None:
+        closer = self._closer
+        while await self.context.pulse.until(lambda: self._last_needed_round() > closer.claimed):
+            closer.claimed = self._last_needed_round()
+            self.log.request(closer.claimed, parting=True)
+
+    async def _expect_a_closer(self) -> None:
+        context, outstanding = self.context, self.outbox.outstanding
+
+        def hopeful() -> bool:
+            closers = any(lease.closes for lease in context.roster.members.values())
+            return closers or not outstanding or bool(context.desk.uploading)
+
+        while await context.pulse.until(lambda: not hopeful()):
+            if not await context.pulse.until(hopeful, context.options.lease_seconds):
+                raise StalledError(
+                    f"No node of {context.run.mailbox.url} closes rounds. The last deltas of"
+                    f" {context.learner!r} are in the mailbox, and count once a Session joins."
+                )

@@ -1,0 +1,239 @@
+"""A learner's deltas, from draft to settlement."""
+
+import asyncio
+import itertools
+import math
+from dataclasses import dataclass
+
+import msgspec
+import numpy as np
+
+from gradientmail.backends import NumpyBackend
+from gradientmail.codecs import codec_named
+from gradientmail.codecs.base import blocks, norm
+from gradientmail.errors import DivergedError, GradientMailError
+from gradientmail.events import DeltaRejected, DeltaSent, FallingBehind
+from gradientmail.protocol import keys
+from gradientmail.protocol.payload import Payload
+from gradientmail.protocol.records import DeltaHeader, Participant, Rejection
+from gradientmail.protocol.replica import Replica
+from gradientmail.protocol.sealing import Part
+from gradientmail.rounds.advice import advise
+from gradientmail.runtime.context import Context
+from gradientmail.runtime.corrections import Settlement, difference
+from gradientmail.runtime.desk import Draft
+from gradientmail.runtime.log import Log
+from gradientmail.serialization import FLOAT_DTYPES, Floats
+
+_LIFETIME = 4
+_REJECTIONS = 3
+
+
+@dataclass
+class Delta:
+    """An outstanding delta. With error feedback, its ``work`` is more than its ``payload``."""
+
+    key: keys.DeltaKey
+    header: DeltaHeader
+    payload: Payload
+    work: Payload
+    stored: bool = False
+
+
+class Outbox:
+    """Encodes and uploads drafts. A fragment has at most one outstanding delta."""
+
+    def __init__(self, context: Context, log: Log) -> None:
+        self.outstanding: dict[int, Delta] = {}
+        self._context, self._log = context, log
+        self._sequence = itertools.count()
+        self._residuals: dict[int, Floats] = {}
+        self._rejections = [0] * context.run.fragments
+        self._lifetimes = [_LIFETIME] * context.run.fragments
+        self._advised_at = -math.inf
+
+    def send(self, draft: Draft) -> None:
+        """Turn a draft into a delta, and keep that in the mailbox until it is settled."""
+        self._context.spawn(self._send([draft]))
+
+    async def settle(self, before: Replica, after: Replica) -> Settlement | None:
+        """What the rounds between two versions made of the fragment's delta, if anything."""
+        run, fragment = self._context.run, after.layout.index
+        if (delta := self.outstanding.get(fragment)) is None:
+            return None
+        first = max(run.round_of(fragment, before.version + 1), delta.key.round)
+        last = run.round_of(fragment, after.version)
+        for round in range(first, last + 1, run.fragments):
+            record = await self._log.insist(round)
+            if (outcome := record.outcome(delta.key)) is None:
+                continue
+            reset_to = (await self._log.insist(last)).reset_to
+            del self.outstanding[fragment]
+            self._context.desk.uploading.discard(fragment)
+            if isinstance(outcome, Rejection):
+                return self._rejected(round, fragment, outcome)
+            if not isinstance(outcome, Participant):
+                self._expired(delta)
+            elif reset_to is None or reset_to >= record.version:
+                return await self._listed(round, delta)
+            return Settlement(round)
+        return None
+
+    def warn_of_overload(self, seconds: float) -> None:
+        """Advise the user, now and then, if one transfer of ``seconds`` overloads the link."""
+        context, algorithm = self._context, self._context.algorithm
+        gap = context.expected_gap()
+        if seconds > max(gap, 1.0) and gap and context.now() > self._advised_at + 600:
+            self._advised_at = context.now()
+            context.emit(
+                FallingBehind(advise(algorithm.codec, algorithm.sync_every, seconds / gap))
+            )
+
+    async def _send(self, drafts: list[Draft]) -> None:
+        # The draft comes in a list, so that this frame does not keep its arrays alive.
+        context, fragment = self._context, drafts[0].anchor.layout.index
+        called_at = self._log.called_at[fragment]
+        delta = self.outstanding[fragment] = await self._address(drafts.pop())
+        context.pulse.notify()
+        await context.pulse.unless(
+            lambda: self.outstanding.get(fragment) is not delta, self._deliver(delta, called_at)
+        )
+
+    async def _address(self, draft: Draft) -> Delta:
+        context, run, fragment = self._context, self._context.run, draft.anchor.layout.index
+        cohort = len(context.roster.cohort(draft.begun) | {context.learner}) if draft.parting else 1
+        round = run.next_round(fragment, context.desk.head)
+        # Subtracting and adding back does not give the same bytes, so a lone leaver sends weights.
+        # They mean nothing against another version, so they expire with this round.
+        absolute = draft.parting and cohort == 1
+        absolute &= round == run.round_of(fragment, draft.anchor.version + 1)
+        header, payload, work = await asyncio.to_thread(self._encode, draft, cohort, absolute)
+        if not absolute:
+            round = run.next_round(fragment, context.desk.head)
+        until = round if absolute else round + (self._lifetimes[fragment] - 1) * run.fragments
+        key = keys.DeltaKey(
+            context.learner, context.incarnation, next(self._sequence), fragment, round, until
+        )
+        return Delta(key, header, payload, work)
+
+    @np.errstate(all="ignore")
+    def _encode(
+        self, draft: Draft, cohort: int, absolute: bool
+    ) -> tuple[DeltaHeader, Payload, Payload]:
+        context, anchor, values = self._context, draft.anchor, draft.weights
+        backend, layout = context.setup.backend, anchor.layout
+        codec = codec_named(context.algorithm.codec)
+        if draft.complete:
+            draft.complete()
+        if absolute:
+            codec = codec_named("fp32")
+        else:
+            difference(anchor, anchor.weights, values, context.specs or {}, out=values)
+            codec = codec_named((draft.parting and codec.parting_codec) or codec.name)
+        norms = _checked_norms(draft)
+        sent = values
+        if codec.feedback and layout.index in self._residuals:
+            sent = self._residuals[layout.index] * np.float32(codec.feedback) + values
+        payload = work = Payload.encode(backend, layout, codec.name, sent, draft.buffers)
+        if codec.feedback:
+            work = Payload.encode(backend, layout, "fp32", values, {})
+        loss = draft.loss() if draft.loss else math.nan
+        header = DeltaHeader(
+            codec=codec.name,
+            steps=draft.steps,
+            samples=draft.samples,
+            norms=norms if codec.name == "fp32" else payload.norms(backend),
+            loss=loss if math.isfinite(loss) else None,
+            parting=draft.parting,
+            cohort=cohort,
+            absolute=absolute,
+            pace=context.pace(),
+        )
+        return header, payload, work
+
+    async def _deliver(self, delta: Delta, called_at: float) -> None:
+        context, key, began = self._context, delta.key, self._context.now()
+        first, *rest = delta.payload.parts
+        parts = [Part(first.arrays, msgspec.json.encode(delta.header).decode()), *rest]
+        await context.run.upload(key.stem, parts)
+        seconds, delta.stored = context.now() - began, True
+        context.upload.add(seconds)
+        context.lag.add(context.now() - called_at)
+        context.desk.uploading.discard(key.fragment)
+        context.alert()
+        size = delta.payload.size
+        context.emit(DeltaSent(key.round, key.fragment, delta.header.steps, size, seconds))
+        # Two uploads share the link, so each takes twice what it would alone.
+        self.warn_of_overload(context.upload.value / 2)
+        # If the delta is deleted, a quorum could wait for it for ever.
+        while True:
+            head = context.desk.head
+            await context.clock.sleep(2 * context.patience())
+            if context.desk.opened > head == context.desk.head:
+                listed = await context.run.mailbox.list(keys.folder("deltas", key.fragment))
+                present = keys.part(key.stem, 0) in {entry.key for entry in listed}
+                if not present and head + 1 == context.run.next_round(key.fragment, head):
+                    await context.run.upload(key.stem, parts)
+
+    async def _listed(self, round: int, delta: Delta) -> Settlement:
+        fragment = delta.key.fragment
+        self._rejections[fragment] = 0
+        if delta.header.parting:
+            return Settlement(round, committed=True, keep=0.0)
+        if delta.work is not delta.payload:
+            self._residuals[fragment] = await asyncio.to_thread(self._residual, delta)
+        return Settlement.listed(round, self._context.algorithm, delta.work)
+
+    def _residual(self, delta: Delta) -> Floats:
+        """``feedback * residual + work - sent``. Only a commit moves it, so none is undone."""
+        residual = self._residuals.get(delta.key.fragment)
+        if residual is None:
+            residual = np.zeros(delta.payload.layout.size, np.float32)
+        residual *= np.float32(codec_named(delta.header.codec).feedback)
+        for payload, combine in ((delta.work, np.add), (delta.payload, np.subtract)):
+            for _, span, block in payload.blocks(NumpyBackend()):
+                combine(residual[span], block, out=residual[span])
+        return residual
+
+    def _expired(self, delta: Delta) -> None:
+        if not delta.stored and not delta.header.absolute:
+            self._lifetimes[delta.key.fragment] *= 2
+            cycle = self._context.expected_gap() * self._context.run.fragments
+            self.warn_of_overload(cycle * self._lifetimes[delta.key.fragment] / 4)
+
+    def _rejected(self, round: int, fragment: int, rejection: Rejection) -> Settlement:
+        self._context.emit(DeltaRejected(round, fragment, rejection.reason))
+        self._rejections[fragment] += 1
+        if self._rejections[fragment] >= _REJECTIONS:
+            cure = (
+                "this node's link and disk" if rejection.damaged else "its learning rate and data"
+            )
+            raise (GradientMailError if rejection.damaged else DivergedError)(
+                f"{_REJECTIONS} deltas in a row from {self._context.learner!r} were rejected, the"
+                f" last in round {round}: {rejection.reason!r}. Check {cure}."
+            )
+        if rejection.damaged:
+            return Settlement(round)
+        # Unless the weights go back to the commit, the bad work returns with every delta.
+        self._residuals.pop(fragment, None)
+        return Settlement(round, keep=0.0)
+
+
+def _checked_norms(draft: Draft) -> tuple[float, ...]:
+    backend, layout = NumpyBackend(), draft.anchor.layout
+    norms = [norm(backend, blocks(backend, draft.weights[piece.span])) for piece in layout.pieces]
+    broken = [
+        p.region.name for p, n in zip(layout.pieces, norms, strict=True) if not math.isfinite(n)
+    ]
+    broken += [
+        name
+        for name, values in draft.buffers.items()
+        if layout.buffers[name].dtype in FLOAT_DTYPES and not np.isfinite(values).all()
+    ]
+    if broken:
+        others = f" and {len(broken) - 1} more" if len(broken) > 1 else ""
+        raise DivergedError(
+            f"The tensor {broken[0]!r}{others} on this node holds NaN, infinity or values near it."
+            " None of them reached the run. Join again to go on from the last commit."
+        )
+    return tuple(norms)

@@ -1,0 +1,240 @@
+"""The half of a learner that runs on the training thread, and alone touches the model."""
+
+import asyncio
+import contextlib
+import functools
+import math
+from collections.abc import Callable, Coroutine, Iterator
+from contextlib import AbstractContextManager
+from typing import Any
+
+from gradientmail.errors import StalledError
+from gradientmail.events import Left
+from gradientmail.rounds.timing import steps_before
+from gradientmail.runtime.account import Account, Mark
+from gradientmail.runtime.joining import Host
+from gradientmail.runtime.model import Model
+from gradientmail.runtime.node import Node
+
+# Drafts that may be on their way at once. More would only cost memory and delay each other.
+_UPLOADS = 2
+
+
+class Trainer:
+    """Counts steps, opens and follows rounds, sends drafts and applies corrections.
+
+    Attributes:
+        shield: Entered around each change to the model, which a signal must not cut in two.
+    """
+
+    def __init__(self, host: Host, node: Node, model: Model) -> None:
+        self.shield: Callable[[], AbstractContextManager[None]] = contextlib.nullcontext
+        self.desk = node.context.desk
+        self._host, self.node, self._model = host, node, model
+        self._context, self._run = node.context, node.context.run
+        self._algorithm = node.context.algorithm
+        self._samples = 0
+        self._loss: Any = None
+        self._due = 0.0
+        self._timed: Mark | None = None
+        self._leaving = False
+        # The newest round that this learner opened or followed, and its step count then.
+        self._round, self._round_steps = self.desk.head, 0
+        self._called = [-1] * self._run.fragments
+        # For overlap_steps: by round, the step count at which the learner waits for its commit.
+        self._limits: dict[int, int] = {}
+        self._checked_steps = 0
+        self._accounts: list[Account] = []
+
+    async def align(self) -> None:
+        """Copy the run's weights into the model. This comes before the first step."""
+        anchors = await self._host.call(self.node.hand_over())
+        self._accounts = [Account(self._model, anchor, self._now()) for anchor in anchors]
+
+    def count(self, samples: int, loss: Any) -> bool:
+        """Count one step. True if ``sync`` has something to do."""
+        desk = self.desk
+        desk.steps += 1
+        self._samples += samples
+        self._loss = loss
+        return desk.attention or desk.steps >= self._due
+
+    async def sync(self) -> None:
+        """Do what is due. This waits only for ``overlap_steps``."""
+        self._measure_pace()
+        self._exchange()
+        try:
+            while self._blocked():
+                self.desk.waiting = True
+                self._exchange()
+                if self._blocked():
+                    await self._attend(self._context.options.stall_timeout, "an open round")
+                    self._exchange()
+        finally:
+            if self.desk.waiting:
+                self.desk.waiting, self._timed = False, self._now()
+
+    async def leave(self, timeout: float) -> None:
+        """Commit the remaining work, copy the newest commit into the model, and stop the node."""
+        context, node, desk = self._context, self.node, self.desk
+        deadline = context.now() + timeout
+        self._leaving = True
+        try:
+            self._model.check_unchanged()
+            self._exchange()
+            await self._within(deadline, node.begin_leaving())
+            while True:
+                self._exchange()
+                if not desk.owed:
+                    break
+                self._host.post(context.pulse.notify)
+                await self._attend(deadline - context.now(), "this learner's last work")
+            await self._within(deadline, node.finish_leaving())
+            with self.shield():
+                await self.align()
+        except BaseException:
+            await self.abandon()
+            raise
+        await self._host.call(node.stop(tidy_seconds=max(deadline - context.now(), 0)))
+        context.emit(Left(self._run.mailbox.url, context.learner))
+
+    async def wait_for(self, learners: int, timeout: float) -> int:
+        """See ``Node.wait_for``. Waiting counts as progress, so the learner stays live."""
+        self.desk.waiting = True
+        try:
+            return await self._host.call(self.node.wait_for(learners, timeout))
+        finally:
+            self.desk.waiting = False
+
+    async def abandon(self) -> None:
+        """Drop the lease and stop the node. Nothing more is published."""
+        await self._host.call(self.node.stop())
+
+    @contextlib.contextmanager
+    def committed(self) -> Iterator[None]:
+        """Put the anchors into the model, and afterwards the very bytes that it held."""
+        adapter, specs = self._model.adapter, self._model.specs.values()
+        saved = adapter.snapshot([spec.name for spec in specs if spec.role != "frozen"])
+        try:
+            for account in self._accounts:
+                account.copy_anchor()
+            yield
+        finally:
+            with self.shield():
+                adapter.apply(saved)
+
+    def _exchange(self) -> None:
+        desk = self.desk
+        desk.attention = False
+        if desk.error:
+            desk.attention = True
+            raise desk.error
+        with self.shield():
+            if desk.steps - self._checked_steps >= self._algorithm.sync_every:
+                self._model.check_unchanged()
+                self._checked_steps = desk.steps
+            for fragment, account in enumerate(self._accounts):
+                if correction := desk.corrections.pop(fragment, None):
+                    account.apply(correction, self._now())
+            if self._leaving:
+                self._send_parting()
+            else:
+                self._open_rounds()
+                self._answer_rounds()
+
+    def _open_rounds(self) -> None:
+        desk, lockstep = self.desk, self._algorithm.overlap_steps == 0
+        if not lockstep:
+            for round in sorted(desk.called):
+                if round > self._called[round % len(self._called)]:
+                    self._enter(round)
+        self._due = math.inf
+        while not (lockstep and self._blocked()):
+            round = max(self._round, desk.head if lockstep else desk.opened) + 1
+            gap = steps_before(round, self._algorithm.sync_every, len(self._accounts))
+            if desk.steps < self._round_steps + gap:
+                self._due = self._round_steps + gap
+                return
+            if round > desk.head + self._context.in_flight:
+                return
+            self._enter(round)
+            self._host.post(functools.partial(self.node.log.request, round))
+
+    def _enter(self, round: int) -> None:
+        self._called[round % len(self._called)] = round
+        if round > self._round:
+            self._round, self._round_steps = round, self.desk.steps
+        if self._algorithm.overlap_steps is not None:
+            self._limits[round] = self.desk.steps + self._algorithm.overlap_steps
+
+    def _answer_rounds(self) -> None:
+        """Send the fragments that were called for, the longest unanswered first.
+
+        A round that this learner could not answer in time is answered late, not skipped.
+        """
+        desk, algorithm = self.desk, self._algorithm
+        enough = algorithm.sync_every // max(16, 2 * len(self._accounts))
+        enough = 0 if desk.waiting else max(enough, 1) if algorithm.quorum == 1 else 1
+        for account in sorted(self._accounts, key=lambda account: account.answered):
+            if account.sent or self._called[account.anchor.layout.index] <= account.answered:
+                continue
+            if desk.steps - account.since.steps < enough:
+                self._due = min(self._due, account.since.steps + enough)
+            elif len(desk.uploading) < _UPLOADS:
+                self._send(account)
+
+    def _send_parting(self) -> None:
+        desk, head = self.desk, self.desk.head
+        for round in range(head + 1, head + 1 + len(self._accounts)):
+            account = self._accounts[fragment := round % len(self._accounts)]
+            if account.sent is None and account.since.steps == desk.steps:
+                desk.owed.discard(fragment)
+                continue
+            desk.owed.add(fragment)
+            if account.sent is None and self._context.leaving and len(desk.uploading) < _UPLOADS:
+                self._send(account)
+
+    def _send(self, account: Account) -> None:
+        loss = None if self._loss is None else self._model.adapter.defer(self._loss)
+        draft = account.draft(self._now(), loss, self._leaving)
+        self.desk.uploading.add(account.anchor.layout.index)
+        self._host.post(functools.partial(self.node.outbox.send, draft))
+
+    def _blocked(self) -> bool:
+        for round, limit in list(self._limits.items()):
+            fragment = round % len(self._accounts)
+            applied = self._accounts[fragment].anchor.version >= self._run.version_at(
+                fragment, round
+            )
+            if applied or fragment in self.desk.stuck:
+                del self._limits[round]
+            elif self.desk.steps >= limit:
+                return True
+        return False
+
+    async def _attend(self, timeout: float, what: str) -> None:
+        if not await self._host.call(self.node.wait(lambda: self.desk.attention, timeout)):
+            raise self._timed_out(what)
+
+    async def _within(self, deadline: float, work: Coroutine[Any, Any, None]) -> None:
+        try:
+            await self._host.call(asyncio.wait_for(work, deadline - self._context.now()))
+        except TimeoutError:
+            raise self._timed_out("the newest commit") from None
+
+    def _timed_out(self, what: str) -> StalledError:
+        return StalledError(
+            f"{self._context.learner!r} ran out of time waiting for {what} in"
+            f" {self._run.mailbox.url}. The model keeps its weights. Check the store and the other"
+            " nodes, or allow more time in Options."
+        )
+
+    def _measure_pace(self) -> None:
+        now, desk = self._now(), self.desk
+        if self._timed is not None and (steps := now.steps - self._timed.steps):
+            seconds = (now.time - self._timed.time) / steps
+            desk.step_seconds = (desk.step_seconds + seconds) / 2 if desk.step_seconds else seconds
+        self._timed = now
+
+    def _now(self) -> Mark:
+        return Mark(self.desk.steps, self._samples, self._context.now())

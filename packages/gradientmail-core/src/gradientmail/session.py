@@ -1,0 +1,61 @@
+"""What a training loop adds."""
+
+from collections.abc import Callable
+
+from gradientmail.algorithms import DiLoCo
+from gradientmail.events import Event
+from gradientmail.learner import Learner
+from gradientmail.mailbox import Location
+from gradientmail.settings import Options
+
+
+class Session(Learner):
+    """One machine's part in a run. Making one joins the run, or founds it if there is none.
+
+    ::
+
+        with gm.Session(model, algorithm=gm.DiLoCo(), mailbox="s3://bucket/run") as session:
+            for batch in data:
+                loss = train(model, batch)
+                session.step(samples=len(batch), loss=loss)
+
+    Joining overwrites the model with the run's newest commit. After that, only ``step()`` and
+    ``close()`` touch it, and they raise whatever went wrong in the background.
+
+    Args:
+        model: A torch or MLX module, a dict of NumPy arrays, or an ``Adapter``.
+        mailbox: A URL, a folder or a ``Mailbox``.
+        algorithm: The run's settings. Left out, they are the run's own, or else the defaults.
+        learner_id: This machine's name in the run. A restart under the same id takes over at once.
+        on_event: Called with each ``gradientmail.events.Event``, mostly on a background thread.
+            It should return quickly.
+        backend: The array library for codecs and merges: ``numpy``, ``torch`` or ``mlx``.
+        poll_interval: Seconds between looks at the mailbox. By default they follow the run's pace.
+        options: Roles, deadlines and retention.
+    """
+
+    _may_close_rounds = True
+
+    def __init__(
+        self,
+        model: object,
+        *,
+        mailbox: Location,
+        algorithm: DiLoCo | None = None,
+        learner_id: str | None = None,
+        on_event: Callable[[Event], None] | None = None,
+        backend: str = "numpy",
+        poll_interval: float | None = None,
+        options: Options | None = None,
+    ) -> None:
+        super().__init__(
+            model,
+            mailbox=mailbox,
+            algorithm=algorithm,
+            learner_id=learner_id,
+            on_event=on_event,
+            backend=backend,
+            poll_interval=poll_interval,
+            options=options,
+        )
+        self.start()
