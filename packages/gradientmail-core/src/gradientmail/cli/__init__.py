@@ -5,6 +5,7 @@ import sys
 
 import typer
 
+from gradientmail.cli.compare import compare
 from gradientmail.cli.demo import demo
 from gradientmail.cli.serve import serve
 from gradientmail.errors import GradientMailError
@@ -15,7 +16,7 @@ app = typer.Typer(
     no_args_is_help=True,
     pretty_exceptions_enable=False,
 )
-for command in (demo, serve):
+for command in (compare, demo, serve):
     app.command()(command)
 
 

@@ -43,7 +43,7 @@ class Trainer:
         self._called = [-1] * self._run.fragments
         # For overlap_steps: by round, the step count at which the learner waits for its commit.
         self._limits: dict[int, int] = {}
-        self._checked_steps = 0
+        self._check_due = 1
         self._accounts: list[Account] = []
 
     async def align(self) -> None:
@@ -130,9 +130,9 @@ class Trainer:
             desk.attention = True
             raise desk.error
         with self.shield():
-            if desk.steps - self._checked_steps >= self._algorithm.sync_every:
+            if desk.steps >= self._check_due:
                 self._model.check_unchanged()
-                self._checked_steps = desk.steps
+                self._check_due = desk.steps + self._algorithm.sync_every
             for fragment, account in enumerate(self._accounts):
                 if correction := desk.corrections.pop(fragment, None):
                     account.apply(correction, self._now())
