@@ -44,12 +44,12 @@ class Trainer:
         # For overlap_steps: by round, the step count at which the learner waits for its commit.
         self._limits: dict[int, int] = {}
         self._check_due = 1
-        self._accounts: list[Account] = []
+        self.accounts: list[Account] = []
 
     async def align(self) -> None:
         """Copy the run's weights into the model. This comes before the first step."""
         anchors = await self._host.call(self.node.hand_over())
-        self._accounts = [Account(self._model, anchor, self._now()) for anchor in anchors]
+        self.accounts = [Account(self._model, anchor, self._now()) for anchor in anchors]
 
     def count(self, samples: int, loss: Any) -> bool:
         """Count one step. True if ``sync`` has something to do."""
@@ -116,7 +116,7 @@ class Trainer:
         adapter, specs = self._model.adapter, self._model.specs.values()
         saved = adapter.snapshot([spec.name for spec in specs if spec.role != "frozen"])
         try:
-            for account in self._accounts:
+            for account in self.accounts:
                 account.copy_anchor()
             yield
         finally:
@@ -133,7 +133,7 @@ class Trainer:
             if desk.steps >= self._check_due:
                 self._model.check_unchanged()
                 self._check_due = desk.steps + self._algorithm.sync_every
-            for fragment, account in enumerate(self._accounts):
+            for fragment, account in enumerate(self.accounts):
                 if correction := desk.corrections.pop(fragment, None):
                     account.apply(correction, self._now())
             if self._leaving:
@@ -151,7 +151,7 @@ class Trainer:
         self._due = math.inf
         while not (lockstep and self._blocked()):
             round = max(self._round, desk.head if lockstep else desk.opened) + 1
-            gap = steps_before(round, self._algorithm.sync_every, len(self._accounts))
+            gap = steps_before(round, self._algorithm.sync_every, len(self.accounts))
             if desk.steps < self._round_steps + gap:
                 self._due = self._round_steps + gap
                 return
@@ -173,9 +173,9 @@ class Trainer:
         A round that this learner could not answer in time is answered late, not skipped.
         """
         desk, algorithm = self.desk, self._algorithm
-        enough = algorithm.sync_every // max(16, 2 * len(self._accounts))
+        enough = algorithm.sync_every // max(16, 2 * len(self.accounts))
         enough = 0 if desk.waiting else max(enough, 1) if algorithm.quorum == 1 else 1
-        for account in sorted(self._accounts, key=lambda account: account.answered):
+        for account in sorted(self.accounts, key=lambda account: account.answered):
             if account.sent or self._called[account.anchor.layout.index] <= account.answered:
                 continue
             if desk.steps - account.since.steps < enough:
@@ -185,8 +185,8 @@ class Trainer:
 
     def _send_parting(self) -> None:
         desk, head = self.desk, self.desk.head
-        for round in range(head + 1, head + 1 + len(self._accounts)):
-            account = self._accounts[fragment := round % len(self._accounts)]
+        for round in range(head + 1, head + 1 + len(self.accounts)):
+            account = self.accounts[fragment := round % len(self.accounts)]
             if account.sent is None and account.since.steps == desk.steps:
                 desk.owed.discard(fragment)
                 continue
@@ -202,8 +202,8 @@ class Trainer:
 
     def _blocked(self) -> bool:
         for round, limit in list(self._limits.items()):
-            fragment = round % len(self._accounts)
-            applied = self._accounts[fragment].anchor.version >= self._run.version_at(
+            fragment = round % len(self.accounts)
+            applied = self.accounts[fragment].anchor.version >= self._run.version_at(
                 fragment, round
             )
             if applied or fragment in self.desk.stuck:

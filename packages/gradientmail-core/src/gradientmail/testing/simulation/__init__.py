@@ -1,0 +1,1 @@
+"""The real runtime under a simulated clock and network, from one seed. Not a public interface."""

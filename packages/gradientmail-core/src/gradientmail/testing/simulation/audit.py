@@ -1,0 +1,121 @@
+"""The invariants that concern learners: one history, and work that counts once."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gradientmail.protocol import keys
+from gradientmail.protocol.records import RoundRecord
+from gradientmail.protocol.replica import Replica
+from gradientmail.serialization import Floats
+from gradientmail.testing.simulation.learners import Job, Life
+from gradientmail.testing.simulation.store import WatchedStore
+
+
+class Audit:
+    """Remembers the bytes of each version that any node held, and judges the run at its end."""
+
+    def __init__(self, job: Job, store: WatchedStore, lives: Sequence[Life]) -> None:
+        self._job, self._store, self._lives = job, store, lives
+        self._held: dict[tuple[int, int], Floats] = {}
+
+    def saw(self, replica: Replica) -> None:
+        """Compare a node's replica with what others held as that version."""
+        first = self._held.setdefault((replica.layout.index, replica.version), replica.weights)
+        if first is not replica.weights and first.tobytes() != replica.weights.tobytes():
+            self._store.violations.append(f"two histories: nodes differ on {replica.theta}")
+
+    def findings(self) -> Iterator[str]:
+        """Every violation."""
+        yield from self._store.violations
+        for fragment in range(self._job.algorithm.fragments):
+            records = self._store.records(fragment)
+            yield from self._count_steps(fragment, records)
+            yield from self._check_leavers(fragment)
+            algorithm = self._job.algorithm
+            if (algorithm.codec, algorithm.alignment, algorithm.merger.name) == (
+                "fp32",
+                "carry",
+                "mean",
+            ):
+                yield from self._recompute(fragment, records)
+            for rejection in (entry for record in records for entry in record.rejected):
+                if not any(key in rejection.reason for key in self._store.damaged):
+                    yield f"a healthy delta was rejected: {rejection}"
+
+    def leftovers(self) -> Iterator[str]:
+        """What is stored beyond the bound, after a calm in which every fragment was swept."""
+        store = self._store
+        assert store.manifest is not None
+        retention, fragments = store.manifest.retention, len(store.manifest.regions)
+        if retention.checkpoint_every:
+            return
+        for fragment in range(fragments):
+            records, frames = store.records(fragment), store.keyframes(fragment)
+            # The last sweep followed the newest keyframe, or else the one before it.
+            swept_at = records[frames[1] - 1].elapsed if len(frames) > 1 and frames[1] else 0.0
+            old = [
+                v for v in frames[2:] if v and records[v - 1].elapsed < swept_at - retention.seconds
+            ]
+            for key in store.written if old else ():
+                for kind in ("updates", "open"):
+                    in_folder = key.startswith(keys.folder(kind, fragment))
+                    if in_folder and (keys.ordinal(key) or 0) < records[old[0] - 1].round:
+                        yield f"storage is unbounded: {key} outlived the sweeps"
+            if len(old) > 1:
+                yield f"storage is unbounded: fragment {fragment} has the keyframes {frames}"
+            if not frames or frames[0] < len(records) - 4 * (retention.keyframe_every or 24):
+                yield f"storage is unbounded: fragment {fragment} has no recent keyframe"
+        for key in store.written:
+            delta = keys.DeltaKey.parse(key)
+            if delta and delta.until < len(store.log) - 8 * fragments:
+                yield f"storage is unbounded: {key} expired long ago"
+
+    def _count_steps(self, fragment: int, records: Sequence[RoundRecord]) -> Iterator[str]:
+        standing: list[RoundRecord] = []
+        for record in records:
+            if record.reset_to is not None:
+                standing = [kept for kept in standing if kept.version <= record.reset_to]
+            standing.append(record)
+        committed: Counter[tuple[str, int]] = Counter()
+        for entry in (entry for record in standing for entry in record.participants):
+            committed[entry.learner, entry.incarnation] += entry.steps
+        # Overwriting drops steps by design, and a reset drops those of nodes that were ahead of it.
+        lossless = self._job.algorithm.alignment != "overwrite" and len(standing) == len(records)
+        for life in self._lives:
+            steps = committed[life.machine.name, life.incarnation]
+            if steps > life.steps or (life.closed and lossless and steps < life.steps):
+                yield (
+                    f"work does not count once: {life.machine.name} took {life.steps} steps, and"
+                    f" fragment {fragment} committed {steps}"
+                )
+
+    def _check_leavers(self, fragment: int) -> Iterator[str]:
+        versions = {held.tobytes() for (index, _), held in self._held.items() if index == fragment}
+        for life in self._lives:
+            if life.closed and life.arrays[f"tensor{fragment:04d}"].tobytes() not in versions:
+                yield f"{life.machine.name} closed with weights that were never committed"
+
+    def _recompute(self, fragment: int, records: Sequence[RoundRecord]) -> Iterator[str]:
+        """Derive each version from the step counts in the records alone, in float64."""
+        width = self._job.width
+        numbers = {(life.machine.name, life.incarnation): life.number for life in self._lives}
+        states: list[tuple[NDArray[np.float64], NDArray[np.float64]]]
+        states = [(np.full(width, 0.5), np.zeros(width))]
+        for record in records:
+            weights, velocity = states[-1 if record.reset_to is None else record.reset_to]
+            delta, total = np.zeros(width), sum(entry.weight for entry in record.participants)
+            for entry in record.participants:
+                coordinate = numbers[entry.learner, entry.incarnation] % width
+                delta[coordinate] -= entry.steps * entry.weight / total
+            if record.update and (step := record.update.step):
+                if step.momentum:
+                    velocity = step.momentum * velocity + delta
+                delta = step.lr * (delta + step.momentum * velocity)
+            states.append((weights := weights - delta, velocity))
+            held = self._held.get((fragment, record.version))
+            if held is not None and not np.allclose(held, weights, rtol=1e-4, atol=0.02):
+                yield f"work does not count once: round {record.round} has the wrong weights"
+                return

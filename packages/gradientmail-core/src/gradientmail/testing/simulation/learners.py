@@ -1,0 +1,141 @@
+"""Simulated learners. Each adds one to a coordinate of its own, so every step can be traced."""
+
+import asyncio
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from gradientmail.adapters import NumpyAdapter
+from gradientmail.algorithms import DiLoCo
+from gradientmail.errors import GradientMailError
+from gradientmail.events import Event
+from gradientmail.mailbox import Mailbox
+from gradientmail.protocol.replica import Replica
+from gradientmail.runtime.context import Setup
+from gradientmail.runtime.joining import join
+from gradientmail.runtime.model import Model
+from gradientmail.runtime.node import Node
+from gradientmail.runtime.trainer import Trainer
+from gradientmail.settings import Options
+from gradientmail.testing.faults import Faults, FaultyMailbox
+from gradientmail.testing.simulation.loop import Process
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    """What all learners of a simulated run share: one tensor of ``width`` for each fragment."""
+
+    algorithm: DiLoCo
+    width: int
+    part_size: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Machine:
+    """One learner's hardware and role. Without ``step_seconds``, it only closes rounds."""
+
+    name: str
+    step_seconds: float | None
+    samples: int = 1
+    link: Faults
+    options: Options
+
+
+class Life:
+    """One process, from joining until it leaves, fails or is killed.
+
+    Attributes:
+        number: Its coordinate in every tensor.
+        hung: While set, its training loop makes no call.
+        leaving: Once set, it closes after the current step.
+        closed: Whether it has closed cleanly.
+        on_replica: Called with each version that it is seen to hold.
+    """
+
+    def __init__(self, number: int, job: Job, machine: Machine, store: Mailbox, seed: int) -> None:
+        self.number, self.machine = number, machine
+        self.process = Process(origin=seed % 100_000)
+        self.link = FaultyMailbox(store, machine.link, seed=seed, clock=self.process)
+        self.arrays = {
+            f"tensor{index:04d}": np.full(job.width, 0.5, np.float32)
+            for index in range(job.algorithm.fragments)
+        }
+        self.node: Node | None = None
+        self.error: GradientMailError | None = None
+        self.events: list[Event] = []
+        self.steps = 0
+        self.hung = self.leaving = self.closed = self.killed = False
+        self.on_replica: Callable[[Replica], None] = lambda replica: None
+        self._setup = Setup(
+            mailbox=self.link,
+            learner=machine.name,
+            algorithm=job.algorithm,
+            options=machine.options,
+            on_event=lambda event: self.events.append(event) if event.level > 20 else None,
+            clock=self.process,
+            part_size=job.part_size,
+        )
+        self.incarnation = 0
+        self.task = self.process.start(self._live())
+
+    def kill(self) -> None:
+        """End at once. No further request leaves the machine."""
+
+        def dead(kind: str, key: str) -> None:
+            raise asyncio.CancelledError
+
+        self.killed, self.link.on_request = True, dead
+        self.process.cancel()
+
+    def kill_at_request(self, countdown: int, prefix: str, sent: bool) -> None:
+        """Die at a later request whose key has ``prefix``: before it is ``sent``, or just after."""
+
+        def count(kind: str, key: str) -> None:
+            nonlocal countdown
+            countdown -= key.startswith(prefix)
+            if countdown == 0 and sent:
+                self.link.on_request = lambda kind, key: None
+                asyncio.get_running_loop().call_later(self.link.faults.latency / 2, self.kill)
+            elif countdown == 0:
+                self.kill()
+                raise asyncio.CancelledError
+
+        if not self.killed:
+            self.link.on_request = count
+
+    async def _live(self) -> None:
+        model = Model(NumpyAdapter(self.arrays)) if self.machine.step_seconds else None
+        try:
+            node = self.node = await join(self.process, self._setup, model)
+            self.incarnation = node.context.incarnation
+            if model is None:
+                while not self.leaving:
+                    await node.wait(lambda: False, 1.0)
+                await node.stop()
+            else:
+                await self._train(node, Trainer(self.process, node, model))
+        except GradientMailError as error:
+            self.error = error
+            if self.node is not None:
+                await self.node.stop()
+        finally:
+            self.node = None
+
+    async def _train(self, node: Node, trainer: Trainer) -> None:
+        await trainer.align()
+        while not self.leaving:
+            await asyncio.sleep(self.machine.step_seconds or 0)
+            if self.hung:
+                continue
+            for array in self.arrays.values():
+                array[self.number % array.size] += 1
+            self.steps += 1
+            if trainer.count(self.machine.samples, None):
+                await trainer.sync()
+                for replica in node.replicas.held.values():
+                    self.on_replica(replica)
+        await trainer.leave(self.machine.options.close_timeout)
+        self.closed = True
+        for account in trainer.accounts:
+            self.on_replica(account.anchor)

@@ -1,0 +1,260 @@
+"""One seed's story: a storm of faults, a calm in which commits must resume, and a clean end."""
+
+import asyncio
+import dataclasses
+import random
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from gradientmail import errors
+from gradientmail.algorithms import DiLoCo
+from gradientmail.protocol import keys
+from gradientmail.settings import Options, Retention
+from gradientmail.testing.faults import Faults
+from gradientmail.testing.simulation.audit import Audit
+from gradientmail.testing.simulation.learners import Job, Life, Machine
+from gradientmail.testing.simulation.loop import SimulatedLoop
+from gradientmail.testing.simulation.store import WatchedStore
+
+_CALM_SECONDS = 900.0
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What a seed did. It passed if there are no ``violations``."""
+
+    seed: int
+    violations: tuple[str, ...]
+    trace: str
+    rounds: int
+    happenings: Counter[str]
+
+
+def simulate(seed: int) -> Outcome:
+    """Run one seed. The same seed gives the same outcome, to the last request."""
+    return SimulatedLoop(seed).run(Scenario(seed).play())
+
+
+class Scenario:
+    """Draws a run and its machines from a seed, and then its faults."""
+
+    def __init__(self, seed: int) -> None:
+        self._seed = seed
+        chance = self._chance = random.Random(seed)
+        self._size = chance.choices([1, 2, 3, 4, 6, 12, 64], [30, 70, 50, 30, 14, 5, 1])[0]
+        fragments = chance.choice([1, 2, 2, 3, 4])
+        plain = chance.random() < 0.7
+        algorithm = DiLoCo(
+            sync_every=chance.choice([3, 8, 20]),
+            fragments=fragments,
+            in_flight=chance.choice([fragments, chance.randint(1, fragments)]),
+            quorum_size=chance.choice([None, None, 2, self._size]),
+            overlap_steps=chance.choice([None] * 6 + [0, 3]),
+            weighting=chance.choice(["samples", "throughput", "equal"]),
+            codec="fp32" if plain else chance.choice(["bf16", "int8", "int4", "topk"]),
+            merge="mean" if plain else chance.choice(["mean", "rda", "median", "clipped"]),
+            alignment="carry" if plain else chance.choice(["carry", "overwrite", "blend"]),
+        )
+        self._job = Job(algorithm=algorithm, width=chance.choice([600, 600, 4200]), part_size=4096)
+        self._cycle = chance.choice([3.0, 6.0, 12.0])
+        self._retention = Retention(
+            seconds=chance.choice([0, 10]),
+            keyframe_every=chance.choice([2, 3]),
+            checkpoint_every=chance.choice([None] * 5 + [5]),
+        )
+        self.store = WatchedStore()
+        self.lives: list[Life] = []
+        self._audit = Audit(self._job, self.store, self.lives)
+        self._happenings: Counter[str] = Counter()
+        self._undo: list[Callable[[], None]] = []
+        self._faults: list[Callable[[Life], Any]] = [
+            self._join, self._leave, self._crash, self._crash, self._restart, self._pause,
+            self._hang, self._outage, self._flake, self._flake, self._jump_clock,
+        ]  # fmt: skip
+        if chance.random() < 0.3:
+            self._faults += [self._damage] * 5
+
+    async def play(self) -> Outcome:
+        """Play the story out, and judge it."""
+        chance = self._chance
+        for _ in range(self._size):
+            self._join()
+        for _ in range(chance.randint(2, 14)):
+            await asyncio.sleep(chance.expovariate(2 / self._cycle))
+            fault = chance.choice(self._faults)
+            self._happenings[fault.__name__.strip("_").replace("_", " ")] += 1
+            if asyncio.iscoroutine(lasting := fault(chance.choice(self._running() or self.lives))):
+                await lasting
+        violations = await self._calm()
+        for life in self.lives:
+            life.kill()
+        violations = [*self._audit.findings(), *self._unexpected_errors(), *violations]
+        self._tally()
+        trace, rounds = self.store.trace.hexdigest(), len(self.store.log)
+        return Outcome(self._seed, tuple(violations), trace, rounds, self._happenings)
+
+    async def _calm(self) -> list[str]:
+        for undo in self._undo:
+            undo()
+        newcomer = self._join(closes=True)
+        cycles = 2 * (self._retention.keyframe_every or 0) + 1
+        goal = len(self.store.log) + cycles * self._job.algorithm.fragments
+
+        def recovered() -> bool:
+            heard = {
+                (p.learner, p.incarnation) for r in self.store.log[start:] for p in r.participants
+            }
+            training = [life for life in self._running() if life.machine.step_seconds]
+            silent = any((life.machine.name, life.incarnation) not in heard for life in training)
+            return not training or (len(self.store.log) >= goal and not silent)
+
+        start = len(self.store.log)
+        if not await self._until(recovered):
+            return ["commits did not resume for everyone once the faults had stopped"]
+        leftovers = [] if newcomer.error else list(self._audit.leftovers())
+        # Somebody has to close the last rounds of those who close none.
+        for closes in (False, True):
+            group = [life for life in self.lives if life.machine.options.closes_rounds == closes]
+            for life in group:
+                life.leaving = True
+                await asyncio.sleep(self._chance.choice([0, 0, 0.3]))
+            if not await self._until(lambda group=group: all(life.task.done() for life in group)):  # type: ignore[misc]
+                return ["a learner neither closed nor failed"]
+        return leftovers
+
+    async def _until(self, condition: Callable[[], bool]) -> bool:
+        for _ in range(int(_CALM_SECONDS)):
+            if condition() or self.store.violations:
+                return True
+            await asyncio.sleep(1)
+        return False
+
+    def _unexpected_errors(self) -> Iterator[str]:
+        for life in self.lives:
+            if life.task.done() and not life.task.cancelled() and life.task.exception():
+                yield f"{life.machine.name} crashed: {life.task.exception()!r}"
+            if (error := life.error) is None:
+                continue
+            namesakes = sum(other.machine.name == life.machine.name for other in self.lives)
+            excused = (
+                (isinstance(error, errors.SupersededError) and namesakes > 1)
+                or any(key in str(error) for key in self.store.damaged)
+                or (isinstance(error, errors.RunNotFoundError) and not life.machine.step_seconds)
+                or (
+                    isinstance(error, errors.StalledError)
+                    and not life.machine.options.closes_rounds
+                )
+            )
+            if not excused:
+                yield f"{life.machine.name} failed: {error!r}, from {error.__cause__!r}"
+
+    def _tally(self) -> None:
+        """Count what the faults led to, which shows that the seeds reach the rare paths."""
+        for record in self.store.log:
+            self._happenings["late delta"] += sum(entry.late for entry in record.participants)
+            self._happenings["rejection"] += len(record.rejected)
+            self._happenings["empty round"] += not record.participants
+            self._happenings["reset"] += record.reset_to is not None
+        for life in self.lives:
+            self._happenings["clean close"] += life.closed
+            if life.error:
+                self._happenings[type(life.error).__name__] += 1
+
+    def _running(self) -> list[Life]:
+        return [life for life in self.lives if not life.task.done()]
+
+    def _start(self, machine: Machine) -> Life:
+        life = Life(len(self.lives), self._job, machine, self.store, self._chance.getrandbits(32))
+        life.on_replica = self._audit.saw
+        self.lives.append(life)
+        return life
+
+    def _for_a_while(self, undo: Callable[[], None]) -> None:
+        self._undo.append(undo)
+        seconds = self._chance.choice([1, 4, 10, 30, 90]) * self._chance.uniform(0.7, 1.3)
+        asyncio.get_running_loop().call_later(seconds, undo)
+
+    def _join(self, _: Life | None = None, closes: bool = False) -> Life:
+        chance, algorithm = self._chance, self._job.algorithm
+        role = "closer" if closes else chance.choices(["closer", "bare", "server"], [20, 2, 1])[0]
+        step = self._cycle / algorithm.sync_every * chance.choice([1, 1, 1, 1.3, 4])
+        uplink = (
+            4 * self._job.width * algorithm.fragments / self._cycle * chance.choice([2, 30, 300])
+        )
+        link = Faults(
+            latency=chance.choice([0.002, 0.03, 0.2]),
+            jitter=chance.choice([0.01, 0.3]),
+            uplink=uplink + 2000,
+            downlink=(uplink + 2000) * 4 * self._size,
+        )
+        options = Options(
+            closes_rounds=role != "bare", connect_timeout=600, retention=self._retention
+        )
+        return self._start(
+            Machine(
+                name=f"node-{len(self.lives)}",
+                step_seconds=None if role == "server" else step,
+                samples=chance.randint(1, 8),
+                link=link,
+                options=options,
+            )
+        )
+
+    def _leave(self, life: Life) -> None:
+        life.leaving = True
+
+    def _crash(self, life: Life) -> None:
+        chance = self._chance
+        prefix = chance.choice(["", "log/", "open/", "deltas/", "updates/", "keyframes/"])
+        life.kill_at_request(chance.randint(1, 6), prefix, sent=chance.random() < 0.5)
+        self._undo.append(lambda: life.kill_at_request(-1, prefix, sent=False))
+
+    def _restart(self, life: Life) -> None:
+        if self._chance.random() < 0.7:
+            life.kill()
+        self._start(life.machine)
+
+    def _pause(self, life: Life) -> None:
+        life.process.freeze()
+        self._for_a_while(life.process.thaw)
+
+    def _hang(self, life: Life) -> None:
+        life.hung = True
+        self._for_a_while(lambda: setattr(life, "hung", False))
+
+    def _outage(self, life: Life) -> None:
+        self._degrade(life, down=True)
+
+    def _flake(self, life: Life) -> None:
+        self._degrade(life, refusals=0.15, hangs=0.03, lost_replies=0.25, late_writes=0.2)
+
+    def _degrade(self, chosen: Life, **faults: Any) -> None:
+        lives = self._chance.choice([[chosen], self._running()])
+        for life in lives:
+            life.link.faults = dataclasses.replace(life.machine.link, **faults)
+
+        def undo() -> None:
+            for life in lives:
+                life.link.faults = life.machine.link
+
+        self._for_a_while(undo)
+
+    def _jump_clock(self, life: Life) -> None:
+        life.process.wall_offset += self._chance.uniform(-1e6, 1e6)
+
+    async def _damage(self, _: Life) -> None:
+        prefix = self._chance.choice(
+            ["deltas/", "updates/", "keyframes/", "log/", "open/", "board/"]
+        )
+        # Wait for a fresh object, or the damage would mostly hit what nobody reads again.
+        before = set(self.store.written)
+        for _tick in range(int(self._cycle * 20)):
+            await asyncio.sleep(0.05)
+            if fresh := [k for k in self.store.written if k.startswith(prefix) and k not in before]:
+                await self.store.harm(fresh[0], self._chance, may_delete=prefix != "log/")
+                break
+        if prefix == "log/" and len(self.store.log) > 1:
+            older = keys.record(max(len(self.store.log) - self._chance.randint(2, 5), 0))
+            await self.store.harm(older, self._chance, may_delete=True)

@@ -1,0 +1,120 @@
+"""The simulated store, which remembers the true log and objects to any harmful write."""
+
+import asyncio
+import random
+from collections.abc import Sequence
+
+import xxhash
+
+from gradientmail.mailbox import Data
+from gradientmail.mailbox.memory import MemoryMailbox
+from gradientmail.protocol import keys
+from gradientmail.protocol.manifest import Manifest, read_manifest
+from gradientmail.protocol.records import RoundRecord
+from gradientmail.protocol.sealing import unseal
+
+
+class WatchedStore(MemoryMailbox):
+    """Checks, as they happen, that the log only grows and that sweeps leave what is needed.
+
+    Attributes:
+        log: Each round's first record.
+        written: When each object that no node has deleted was first written.
+        damaged: The keys that the simulation has ever harmed.
+        violations: What went wrong.
+        trace: A hash of every write and its time, to show that a seed replays exactly.
+    """
+
+    def __init__(self) -> None:
+        super().__init__("simulation")
+        self.manifest: Manifest | None = None
+        self.log: list[RoundRecord] = []
+        self.written: dict[str, float] = {}
+        self.damaged: set[str] = set()
+        self.violations: list[str] = []
+        self.trace = xxhash.xxh3_64()
+
+    async def put(self, key: str, data: Data) -> None:
+        await super().put(key, data)
+        self._saw(key, data)
+
+    async def create(self, key: str, data: Data) -> bool:
+        if created := await super().create(key, data):
+            self._saw(key, data)
+        return created
+
+    async def delete(self, keys: Sequence[str]) -> None:
+        await super().delete(keys)
+        for key in keys:
+            if self.written.pop(key, None) is not None and (reason := self._needed(key)):
+                self.violations.append(f"{key} was deleted, but {reason}")
+
+    async def harm(self, key: str, chance: random.Random, may_delete: bool) -> None:
+        """Truncate an object, flip one of its bits or delete it."""
+        data = bytearray(await self.get(key) or b"")
+        if not data:
+            return None
+        self.damaged.add(key)
+        position, how = chance.randrange(len(data)), chance.randrange(2 + may_delete)
+        if how == 2:
+            return await super().delete([key])
+        data[position] ^= 1 << chance.randrange(8)
+        return await super().put(key, data[:position] if how else data)
+
+    def keyframes(self, fragment: int) -> list[int]:
+        """The committed versions that have a keyframe, newest first."""
+        assert self.manifest is not None
+        digests = [self.manifest.digests[fragment], *(r.digest for r in self.records(fragment))]
+        return [
+            version
+            for version, digest in reversed(list(enumerate(digests)))
+            if keys.part(keys.keyframe(fragment, version, digest), 0) in self.written
+        ]
+
+    def records(self, fragment: int) -> list[RoundRecord]:
+        """One fragment's records. That of version ``v`` is at ``v - 1``."""
+        return self.log[fragment :: len(self.manifest.regions)] if self.manifest else []
+
+    def _saw(self, key: str, data: Data) -> None:
+        now = asyncio.get_running_loop().time()
+        self.written.setdefault(key, now)
+        if not key.startswith("probes/"):
+            self.trace.update(f"{now!r} {key} {len(data)}".encode())
+        if key == keys.MANIFEST:
+            self.manifest = read_manifest(data, self.url)
+        elif key.startswith("log/"):
+            record = unseal(key, data, RoundRecord)
+            if record.round == len(self.log):
+                self.log.append(record)
+            elif record.round > len(self.log):
+                self.violations.append(f"{key} was written before its predecessor")
+            elif record != self.log[record.round]:
+                self.violations.append(f"two histories: {key} was written twice, differently")
+
+    def _needed(self, key: str) -> str | None:
+        if key.startswith(("log/", "learners/", keys.MANIFEST)):
+            return "such objects stay for ever"
+        if delta := keys.DeltaKey.parse(key):
+            records = self.records(delta.fragment)
+            open_still = not any(r.round >= delta.round and r.outcome(delta) for r in records)
+            return "no round has settled it" if open_still else None
+        if self.manifest is None or not key.startswith(("keyframes/", "updates/")):
+            return None
+        fragment, stem = int(key.split("/")[1]), key.rsplit(".", 2)[0]
+        records, retention = self.records(fragment), self.manifest.retention
+        # By version: its keyframe, and the update that leads to it.
+        stems = [(keys.keyframe(fragment, 0, self.manifest.digests[fragment]), None)]
+        stems += [(r.theta.key, r.update and r.update.stem) for r in records]
+        version = next((version for version, pair in enumerate(stems) if stem in pair), None)
+        if version is None:
+            return None
+        frames, is_update = self.keyframes(fragment), key.startswith("updates/")
+        if sum(frame > version - is_update for frame in frames) < 2:
+            return "two generations of keyframes need it"
+        if version and self.log[-1].elapsed - records[version - 1].elapsed < retention.seconds:
+            return "it is too young"
+        if retention.checkpoint_every and version:
+            checkpoint = -(-version // retention.checkpoint_every) * retention.checkpoint_every
+            if not any(version - is_update < frame <= checkpoint for frame in frames):
+                return "a checkpoint needs it"
+        return None
