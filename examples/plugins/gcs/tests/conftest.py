@@ -42,6 +42,7 @@ class Handler(BaseHTTPRequestHandler):
             if self.headers.get("x-goog-if-generation-match") == "0" and key in objects:
                 return error(412, "PreconditionFailed")
             objects[key] = data
+            self.server.written.add(key)
             return 200, b""
         if key not in objects:
             return error(404, "NoSuchKey")
@@ -84,7 +85,7 @@ def tag(data):
 def cloud_storage(monkeypatch):
     """A server with one empty bucket, ``bucket``, and an account that needs no token."""
     with Server(("127.0.0.1", 0), Handler) as server:
-        server.objects, server.lock = {}, threading.Lock()
+        server.objects, server.written, server.lock = {}, set(), threading.Lock()
         endpoint = f"http://127.0.0.1:{server.server_port}"
         account = dict.fromkeys(("private_key", "private_key_id", "client_email"), "")
         account |= {"gcs_base_url": endpoint, "disable_oauth": True}

@@ -21,7 +21,8 @@ class TestGcs(MailboxSuite):
 
 def test_two_learners_train_through_it(cloud_storage):
     subprocess.run([sys.executable, "-m", "gradientmail", "demo", "gs://bucket/run"], check=True)
-    assert {key.partition("/")[0] for key in cloud_storage.objects} == {"run"}
+    assert {key.partition("/")[0] for key in cloud_storage.written} == {"run"}
+    assert not cloud_storage.objects, "the demo removes its run"
 
 
 def test_a_missing_bucket_is_not_a_missing_key():
