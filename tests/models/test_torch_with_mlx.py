@@ -1,4 +1,4 @@
-"""A layer computes the same in both frameworks once its stored tensors are copied across."""
+"""A model computes the same in both frameworks once they hold the same stored tensors."""
 
 import numpy as np
 import pytest
@@ -74,3 +74,27 @@ def test_a_sequential_with_batchnorm_and_groups_agrees_in_evaluation(copy):
     for model in pair:
         model.eval()
     assert_same_on_channels(*pair, (2, 4, 5, 5))
+
+
+@pytest.mark.parametrize("founder", ["torch", "MLX"])
+def test_a_cnn_trains_in_both_at_once(run, torch_step, mlx_step, founder):
+    torch_model = torch.nn.Sequential(torch.nn.Conv2d(3, 3, 3), torch.nn.BatchNorm2d(3))
+    mlx_model = mlx.nn.Sequential(mlx.nn.Conv2d(3, 3, 3), mlx.nn.BatchNorm(3))
+    x = torch.randn(16, 3, 5, 5)
+    last = mx.array(x.movedim(1, -1).numpy())
+
+    def torch_loss(model):
+        return (model(x) - x[:, :, :3, 2:]).square().mean()
+
+    def mlx_loss(model):
+        return (model(last) - last[:, :3, 2:]).square().mean()
+
+    learners = [
+        (torch_model, torch_step(torch_model, torch_loss, lr=0.02)),
+        (mlx_model, mlx_step(mlx_model, mlx_loss, lr=0.02)),
+    ]
+    run.train(*(learners if founder == "torch" else reversed(learners)), rounds=12)
+    torch_model.eval()
+    mlx_model.eval()
+    assert_same_on_channels(torch_model, mlx_model, x.shape)
+    assert torch_loss(torch_model) < 0.5
