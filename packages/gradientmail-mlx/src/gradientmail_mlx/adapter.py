@@ -1,7 +1,7 @@
 """The adapter for ``mlx.nn.Module``."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -122,6 +122,12 @@ class MlxAdapter(Adapter):
             place = self._place(region.name)
             place.write(np.reshape(flat, place.shape(region.rows)), region.rows, keep)
         self._evaluate(region.name for region in values)
+
+    def defer(self, loss: Any) -> Callable[[], float]:
+        if isinstance(loss, mx.array):
+            # Only the thread that built a lazy array can start on it. This does not wait for it.
+            mx.async_eval(loss)
+        return super().defer(loss)
 
     def _place(self, name: str) -> _Place:
         if name not in self._places:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Coroutine, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
-from gradientmail.errors import StalledError
+from gradientmail.errors import GradientMailError, StalledError
 from gradientmail.events import Left
 from gradientmail.rounds.timing import steps_before
 from gradientmail.runtime.account import Account, Mark
@@ -129,7 +129,7 @@ class Trainer:
         if desk.error:
             desk.attention = True
             raise desk.error
-        with self.shield():
+        with self.shield(), self._all_or_nothing():
             if desk.steps >= self._check_due:
                 self._model.check_unchanged()
                 self._check_due = desk.steps + self._algorithm.sync_every
@@ -141,6 +141,22 @@ class Trainer:
             else:
                 self._open_rounds()
                 self._answer_rounds()
+                self._due = min([self._due, *self._limits.values()])
+
+    @contextlib.contextmanager
+    def _all_or_nothing(self) -> Iterator[None]:
+        """An exchange that breaks off may leave half a correction, which must not be published."""
+        try:
+            yield
+        except BaseException as error:
+            failure = error if isinstance(error, GradientMailError) else None
+            self.desk.error = failure or GradientMailError(
+                f"A step() broke off with {error!r}. Join again to go on from the last commit."
+            )
+            self._host.post(functools.partial(self._context.fail, self.desk.error))
+            if failure is None:
+                self._model.check_unchanged()
+            raise
 
     def _open_rounds(self) -> None:
         desk, lockstep = self.desk, self._algorithm.overlap_steps == 0

@@ -151,7 +151,7 @@ class FaultyMailbox(Mailbox):
             await self._clock.sleep(self._one_way())
 
     async def _transfer(self, direction: str, size: int, rate: float, extra: float = 0.0) -> None:
-        """Packets queue one by one, so concurrent transfers share the link. Then ``extra`` passes."""
+        """Packets queue one by one, so transfers share the link. Then ``extra`` passes."""
         for left in range(size, 0, -_PACKET):
             now = self._clock.now()
             self._free_at[direction] = (

@@ -24,7 +24,8 @@ class _Timeline(selectors.SelectSelector):
     def select(self, timeout: float | None = None) -> list[Any]:
         if timeout is None:
             raise AssertionError("Every task waits, and no timer is set.")
-        self.now += timeout
+        # A turn of the loop takes time, or a wait too short for a float to show would spin.
+        self.now += max(timeout, 1e-6)
         return []
 
 
@@ -64,7 +65,8 @@ class SimulatedLoop(asyncio.SelectorEventLoop):
             task.add_done_callback(process.tasks.pop, context=contextvars.Context())
         return task
 
-    def run_in_executor(self, executor: Any, func: Any, *args: Any) -> asyncio.Future[Any]:
+    def run_in_executor(self, *arguments: Any, **_: Any) -> asyncio.Future[Any]:
+        _executor, func, *args = arguments
         future = self.create_future()
 
         def compute() -> None:

@@ -18,7 +18,7 @@ from gradientmail.testing.simulation.learners import Job, Life, Machine
 from gradientmail.testing.simulation.loop import SimulatedLoop
 from gradientmail.testing.simulation.store import WatchedStore
 
-_CALM_SECONDS = 900.0
+_CALM_SECONDS = 500.0
 
 
 @dataclass(frozen=True)
@@ -253,8 +253,13 @@ class Scenario:
         for _tick in range(int(self._cycle * 20)):
             await asyncio.sleep(0.05)
             if fresh := [k for k in self.store.written if k.startswith(prefix) and k not in before]:
-                await self.store.harm(fresh[0], self._chance, may_delete=prefix != "log/")
+                # A record that is deleted before anyone else has read it never happened.
+                await self._harm(fresh[0], may_delete=prefix != "log/")
                 break
         if prefix == "log/" and len(self.store.log) > 1:
             older = keys.record(max(len(self.store.log) - self._chance.randint(2, 5), 0))
-            await self.store.harm(older, self._chance, may_delete=True)
+            await self._harm(older, may_delete=True)
+
+    async def _harm(self, key: str, may_delete: bool) -> None:
+        how = self._chance.choice(["truncated", "flipped", "deleted"][: 2 + may_delete])
+        await self.store.harm(key, how, self._chance.random())

@@ -1,7 +1,6 @@
 """The simulated store, which remembers the true log and objects to any harmful write."""
 
 import asyncio
-import random
 from collections.abc import Sequence
 
 import xxhash
@@ -49,17 +48,17 @@ class WatchedStore(MemoryMailbox):
             if self.written.pop(key, None) is not None and (reason := self._needed(key)):
                 self.violations.append(f"{key} was deleted, but {reason}")
 
-    async def harm(self, key: str, chance: random.Random, may_delete: bool) -> None:
-        """Truncate an object, flip one of its bits or delete it."""
+    async def harm(self, key: str, how: str, where: float = 0.5) -> None:
+        """Leave an object ``truncated`` or with a bit ``flipped`` that far in, or ``deleted``."""
         data = bytearray(await self.get(key) or b"")
         if not data:
             return None
         self.damaged.add(key)
-        position, how = chance.randrange(len(data)), chance.randrange(2 + may_delete)
-        if how == 2:
+        position, bit = divmod(int(where * 8 * len(data)), 8)
+        if how == "deleted":
             return await super().delete([key])
-        data[position] ^= 1 << chance.randrange(8)
-        return await super().put(key, data[:position] if how else data)
+        data[position] ^= 1 << bit
+        return await super().put(key, data[:position] if how == "truncated" else data)
 
     def keyframes(self, fragment: int) -> list[int]:
         """The committed versions that have a keyframe, newest first."""
@@ -103,8 +102,8 @@ class WatchedStore(MemoryMailbox):
         fragment, stem = int(key.split("/")[1]), key.rsplit(".", 2)[0]
         records, retention = self.records(fragment), self.manifest.retention
         # By version: its keyframe, and the update that leads to it.
-        stems = [(keys.keyframe(fragment, 0, self.manifest.digests[fragment]), None)]
-        stems += [(r.theta.key, r.update and r.update.stem) for r in records]
+        stems = [(keys.keyframe(fragment, 0, self.manifest.digests[fragment]), "")]
+        stems += [(r.theta.key, r.update.stem if r.update else "") for r in records]
         version = next((version for version, pair in enumerate(stems) if stem in pair), None)
         if version is None:
             return None

@@ -1,0 +1,262 @@
+import asyncio
+import gc
+import logging
+import os
+import subprocess
+import sys
+from collections import Counter
+
+import pytest
+
+import gradientmail as gm
+from gradientmail.mailbox.memory import MemoryMailbox
+from gradientmail.protocol import keys
+from gradientmail.protocol.patience import PatientMailbox
+from gradientmail.rounds import keeping, screening
+from gradientmail.rounds.roster import Roster
+from gradientmail.runtime.corrections import Settlement
+from gradientmail.runtime.keeper import Keeper
+from gradientmail.runtime.trainer import Trainer
+from gradientmail.testing import Faults
+from gradientmail.testing.simulation.audit import Audit
+from gradientmail.testing.simulation.learners import Job, Life, Machine
+from gradientmail.testing.simulation.loop import SimulatedLoop
+from gradientmail.testing.simulation.scenario import simulate
+from gradientmail.testing.simulation.store import WatchedStore
+
+pytestmark = pytest.mark.simulation
+
+
+@pytest.fixture(autouse=True)
+def quiet(caplog):
+    caplog.set_level(logging.ERROR, "gradientmail")
+
+
+@pytest.mark.parametrize("first", range(0, 300, 50))
+def test_the_invariants_hold_under_faults(first):
+    outcomes = [simulate(seed) for seed in range(first, first + 50)]
+
+    assert {outcome.seed: outcome.violations for outcome in outcomes if outcome.violations} == {}
+    happenings = sum((outcome.happenings for outcome in outcomes), Counter())
+    assert all(happenings[what] for what in ("crash", "damage", "late delta", "clean close"))
+
+
+def test_a_seed_replays_exactly_in_another_process():
+    program = (
+        "from gradientmail.testing.simulation.scenario import simulate; print(simulate(3).trace)"
+    )
+    environment = os.environ | {"PYTHONHASHSEED": "12345"}
+    other = subprocess.run(
+        [sys.executable, "-c", program], capture_output=True, text=True, env=environment
+    )
+
+    assert other.stdout.strip() == simulate(3).trace != simulate(4).trace
+
+
+async def overwrite(self, key, data, limit):
+    await self.put(key, data)
+    return data
+
+
+async def leave_without_flushing(self, timeout):
+    await self.align()
+    await self.abandon()
+
+
+async def never_sweep(self):
+    while await self._context.pulse.until(lambda: self._queue):
+        await self._upload(self._queue.popitem()[1])
+
+
+BUGS = {
+    "records are not create-once": (PatientMailbox, "decide", overwrite, "two histories"),
+    "settled deltas are forgotten": (screening, "spend", lambda *_: (), "does not count once"),
+    "committed work stays in the weights": (
+        Settlement, "listed", lambda round, *_: Settlement(round, True), "wrong weights",
+    ),
+    "leavers do not flush": (Trainer, "leave", leave_without_flushing, "does not count once"),
+    "sweeps take a live update": (
+        keeping.Kept, "update", lambda self, version: version > self._floor + 1, "need it",
+    ),
+    "nothing is swept": (Keeper, "_write_keyframes", never_sweep, "storage is unbounded"),
+    "leases never run out": (Roster, "_overdue", lambda *_: 0, "did not resume"),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("bug", BUGS)
+def test_the_checks_catch_a_planted_bug(monkeypatch, bug):
+    owner, name, broken, symptom = BUGS[bug]
+    monkeypatch.setattr(owner, name, broken)
+
+    assert any(symptom in " ".join(simulate(seed).violations) for seed in range(100))
+
+
+class World:
+    """A run without faults of its own, for stories that would take minutes on a real clock."""
+
+    def __init__(self, store=None, width=64, retention=None, **settings):
+        algorithm = gm.DiLoCo(**{"sync_every": 20, "fragments": 2, **settings})
+        self.job = Job(algorithm=algorithm, width=width, part_size=1 << 20)
+        self.store, self.lives, self._retention = store or WatchedStore(), [], retention
+        self.audit = Audit(self.job, self.store, self.lives)
+
+    def start(self, name, step=0.1, **link):
+        options, link = gm.Options(retention=self._retention), Faults(latency=0.03, **link)
+        machine = Machine(name=name, step_seconds=step, link=link, options=options)
+        self.lives.append(
+            life := Life(len(self.lives), self.job, machine, self.store, seed=len(self.lives))
+        )
+        life.on_replica = self.audit.saw
+        return life
+
+    async def finish(self):
+        for life in self.lives:
+            life.leaving = True
+        await asyncio.wait([life.task for life in self.lives])
+        assert list(self.audit.findings()) == []
+
+    def share(self, name):
+        return sum(name in {p.learner for p in r.participants} for r in self.store.log) / len(
+            self.store.log
+        )
+
+
+def simulated(test):
+    def run():
+        SimulatedLoop(0).run(test())
+
+    return run
+
+
+@simulated
+async def test_a_slow_device_is_in_nearly_every_round_and_sets_no_pace():
+    world = World()
+    world.start("fast"), world.start("slow", step=0.4)
+    await asyncio.sleep(100)
+
+    assert len(world.store.log) >= 95
+    assert world.share("slow") > 0.9
+    await world.finish()
+
+
+@simulated
+async def test_a_link_that_cannot_keep_up_is_told_so_and_still_counts():
+    world = World(width=50_000)
+    world.start("fast")
+    await asyncio.sleep(1)
+    slow = world.start("slow", uplink=20_000)
+    await asyncio.sleep(200)
+
+    assert len(world.store.log) >= 190
+    assert world.share("slow") > 0.02
+    assert "would fit" in next(
+        str(e) for e in slow.events if isinstance(e, gm.events.FallingBehind)
+    )
+    await world.finish()
+    assert slow.closed
+
+
+@simulated
+async def test_a_hung_trainer_blocks_a_quorum_for_about_a_minute_and_the_run_says_so():
+    world = World(quorum_size=2)
+    healthy, hung = world.start("healthy"), world.start("hung")
+    await asyncio.sleep(10)
+    hung.hung, before = True, len(world.store.log)
+    await asyncio.sleep(55)
+    assert len(world.store.log) <= before + 2
+    assert any(isinstance(event, gm.events.Stalled) for event in healthy.events)
+
+    await asyncio.sleep(20)
+    assert len(world.store.log) > before + 5
+    await world.finish()
+
+
+@simulated
+async def test_an_idle_node_makes_less_than_a_request_a_second():
+    world = World()
+    lives = [world.start("a"), world.start("b")]
+    await asyncio.sleep(10)
+    for life in lives:
+        life.hung = True
+    await asyncio.sleep(20)
+    before = lives[0].link.requests.total()
+    await asyncio.sleep(200)
+
+    assert lives[0].link.requests.total() - before <= 200
+
+
+@simulated
+async def test_a_node_that_slept_through_many_sweeps_jumps_and_settles_its_work():
+    world = World(retention=gm.Retention(seconds=0, keyframe_every=3))
+    _, sleeper = world.start("awake"), world.start("sleeper")
+    await asyncio.sleep(10.2)
+    sleeper.process.freeze()
+    await asyncio.sleep(300)
+    sleeper.process.thaw()
+    before = sleeper.link.requests.total()
+    await asyncio.sleep(5)
+
+    assert sleeper.node.context.desk.head >= len(world.store.log) - 2
+    assert sleeper.link.requests.total() - before < 200
+    await world.finish()
+
+
+@simulated
+async def test_a_deleted_newest_record_is_restored_and_not_written_anew():
+    world = World(sync_every=200)
+    lives = [world.start(name) for name in "abc"]
+    while len(world.store.log) < 3:
+        await asyncio.sleep(0.001)
+    await world.store.harm(keys.record(2), "deleted")
+    await asyncio.sleep(60)
+
+    assert len(world.store.log) > 6
+    assert any(isinstance(e, gm.events.DamageFound) for life in lives for e in life.events)
+    await world.finish()
+
+
+def test_wall_clocks_that_differ_and_jump_change_nothing():
+    async def story(jump):
+        world = World()
+        lives = [world.start(name) for name in "ab"]
+        for second in range(30):
+            lives[second % 2].process.wall_offset += jump * (-1) ** (second // 2)
+            await asyncio.sleep(1)
+        await world.finish()
+        return [(r.closer, r.digest, [p.steps for p in r.participants]) for r in world.store.log]
+
+    assert SimulatedLoop(0).run(story(jump=0)) == SimulatedLoop(0).run(story(jump=1e6))
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+def test_memory_is_flat_over_ten_thousand_rounds_with_failures():
+    class Forgetful(MemoryMailbox):
+        """Drops records that nobody reads again, as they would be on a disk, not in the process."""
+
+        async def create(self, key, data):
+            if key.startswith("log/"):
+                await self.delete([keys.record(keys.ordinal(key) - 500)])
+            return await super().create(key, data)
+
+    measured = {}
+
+    async def story():
+        world = World(store=Forgetful(), retention=gm.Retention(seconds=0), sync_every=2)
+        steady = world.start("steady", step=0.5, lost_replies=0.02, refusals=0.02)
+        steady.on_replica = lambda replica: None
+        for goal in range(100, 10_001, 100):
+            churn = world.start("churn", step=0.5, late_writes=0.02)
+            churn.on_replica = lambda replica: None
+            while not steady.node or steady.node.context.desk.head < goal:
+                assert not steady.task.done()
+                await asyncio.sleep(5)
+            churn.kill()
+            world.lives.remove(churn)
+            steady.events.clear()
+            if goal in (2000, 10_000):
+                gc.collect()
+                measured[goal] = sys.getallocatedblocks()
+
+    SimulatedLoop(0).run(story())
+    assert measured[10_000] - measured[2000] < 2000
