@@ -2,12 +2,12 @@
 
 import logging
 import sys
+from collections.abc import Callable
 
 import typer
 
-from gradientmail.cli.compare import compare
-from gradientmail.cli.demo import demo
-from gradientmail.cli.serve import serve
+from gradientmail.cli import checkpoints, compare, demo, doctor, export, serve, status
+from gradientmail.display import as_text
 from gradientmail.errors import GradientMailError
 
 app = typer.Typer(
@@ -16,8 +16,21 @@ app = typer.Typer(
     no_args_is_help=True,
     pretty_exceptions_enable=False,
 )
-for command in (compare, demo, serve):
-    app.command()(command)
+_COMMANDS: dict[str, tuple[Callable[..., None], ...]] = {
+    "Set up": (doctor.doctor, demo.demo, serve.serve),
+    "Look at a run": (status.status, status.watch, status.report),
+    "Get the model": (export.export, export.verify, compare.compare),
+    "Keep and rescue": (
+        checkpoints.checkpoints,
+        checkpoints.pin,
+        checkpoints.unpin,
+        checkpoints.fork,
+        checkpoints.gc,
+    ),
+}
+for panel, commands in _COMMANDS.items():
+    for command in commands:
+        app.command(rich_help_panel=panel)(command)
 
 
 def main() -> None:
@@ -26,5 +39,4 @@ def main() -> None:
     try:
         app(prog_name="gradientmail")
     except GradientMailError as error:
-        line = " ".join(str(error).split())
-        sys.exit("error: " + "".join(c if c.isprintable() else ascii(c)[1:-1] for c in line))
+        sys.exit("error: " + as_text(" ".join(str(error).split())))

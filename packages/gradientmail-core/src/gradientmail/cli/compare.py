@@ -7,7 +7,9 @@ from typing import Annotated
 import typer
 
 from gradientmail import comparison
+from gradientmail.cli import terminal
 from gradientmail.comparison import Comparison, Difference
+from gradientmail.display import as_text
 
 
 def compare(
@@ -18,23 +20,26 @@ def compare(
     decimal: Annotated[
         str | None, typer.Option(help="The decimal mark, . or , where a file leaves it open.")
     ] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    as_json: terminal.AsJson = False,
 ) -> None:
     """Give the mean difference between two models' scores, with a 95% interval.
 
     Each file is CSV or JSON Lines, with id, score, and optionally cluster and group.
     """
     result = comparison.compare(a, b, seed=seed, resamples=resamples, decimal=decimal)
-    typer.echo(result.to_json() if as_json else "\n".join(_lines(result)))
+    if as_json:
+        typer.echo(result.to_json())
+    else:
+        terminal.say(*_lines(result))
 
 
 def _lines(result: Comparison) -> Iterator[str]:
     for letter, source in ("A", result.a), ("B", result.b):
-        yield f"{letter}  {_as_text(source.name)}  sha256 {source.sha256}"
+        yield f"{letter}  {source.name}  sha256 {source.sha256}"
     yield ""
     rows = [["", "examples", "clusters", "A", "B", "B - A", f"{result.confidence:.0%} interval"]]
     rows.append(_row("overall", result.overall))
-    rows += [_row(f"  {_as_text(name)}", found) for name, found in result.groups.items()]
+    rows += [_row(f"  {as_text(name)}", found) for name, found in result.groups.items()]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for name, *figures, interval in rows:
         aligned = map(str.rjust, figures, widths[1:])
@@ -58,8 +63,3 @@ def _row(name: str, found: Difference) -> list[str]:
         interval = "{:+.4g} to {:+.4g}".format(*found.interval)
     means = f"{found.mean_a:.6g}", f"{found.mean_b:.6g}", f"{found.difference:+.4g}"
     return [name, f"{found.examples:,}", f"{found.clusters:,}", *means, interval]
-
-
-def _as_text(name: str) -> str:
-    """Spell out control characters, which a terminal would obey."""
-    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in name)

@@ -1,9 +1,19 @@
-"""Checkpoints: rounds whose model a sweep leaves within reach."""
+"""Checkpoints, the rounds whose model a sweep leaves within reach, and what else is in reach."""
 
+import contextlib
+import re
 from dataclasses import dataclass
 
+from gradientmail.errors import CorruptObjectError, RunNotFoundError
 from gradientmail.protocol import keys
+from gradientmail.protocol.history import History
+from gradientmail.protocol.replica import Replica
 from gradientmail.protocol.run import Run
+from gradientmail.settings import whole
+
+TRIMS = "trimmed/"
+
+_SHOWN = 8
 
 
 @dataclass(frozen=True, order=True)
@@ -12,6 +22,9 @@ class Checkpoint:
 
     round: int
     name: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.round} ({self.name!r})" if self.name else str(self.round)
 
 
 async def checkpoints(run: Run, head: int) -> list[Checkpoint]:
@@ -22,3 +35,76 @@ async def checkpoints(run: Run, head: int) -> list[Checkpoint]:
         stride = every * run.fragments
         found += map(Checkpoint, range(stride - 1, head + 1, stride))
     return sorted(found)
+
+
+def trim_key(head: int) -> str:
+    """The empty object that says that ``gc`` left one generation of keyframes, and not two."""
+    return f"{TRIMS}{head:012d}.gc"
+
+
+def round_from(text: str) -> int | str:
+    """What someone typed for a round: its number, or else a checkpoint's name."""
+    return int(text) if re.fullmatch(r"\s*[-+]?[0-9]{1,18}\s*", text) else text
+
+
+async def resolve(run: Run, round: int | str, head: int) -> int:
+    """A committed round, from its number or a checkpoint's name. -1 is the start of the run."""
+    if isinstance(round, str):
+        named = [kept for kept in await checkpoints(run, head) if kept.name]
+        if found := [kept.round for kept in named if kept.name == round]:
+            return found[0]
+        has = f"It has {_listing(named)}" if named else "It has none with a name"
+        raise RunNotFoundError(f"The run in {run.mailbox.url} has no checkpoint {round!r}. {has}.")
+    if (round := whole("round", round, -1)) > head:
+        has = f"Its newest is {head}" if head >= 0 else "It has committed none yet"
+        raise RunNotFoundError(f"The run in {run.mailbox.url} has no round {round}. {has}.")
+    return round
+
+
+async def sweep_floor(run: Run, history: History, fragment: int, head: int) -> int | None:
+    """The version of the keyframe past which no sweep can have gone, or None if that is lost."""
+
+    async def old_enough(version: int) -> bool:
+        with contextlib.suppress(CorruptObjectError):
+            then = await history.record(run.round_of(fragment, version))
+            horizon = (await history.record(head)).elapsed - run.manifest.retention.seconds
+            return then.elapsed <= horizon
+        return True
+
+    listed = {theta.version for theta in await run.keyframes(fragment)}
+    listed = {version for version in listed if version <= run.version_at(fragment, head)}
+    trims = [keys.ordinal(entry.key) for entry in await run.mailbox.list(TRIMS)]
+    trimmed = run.version_at(fragment, max((at for at in trims if at is not None), default=-1))
+    for newer, version in enumerate(sorted(listed, reverse=True)):
+        if version <= trimmed or (newer and await old_enough(version)):
+            return version
+    return None
+
+
+async def replica_at(run: Run, fragment: int, round: int) -> Replica:
+    """A fragment as it was after a committed round.
+
+    Raises:
+        RunNotFoundError: It has been swept. The message says which rounds remain.
+    """
+    history, version = History(run), run.version_at(fragment, round)
+    try:
+        if replica := await history.rebuild(fragment, version):
+            return replica
+    except CorruptObjectError as error:
+        floor = await sweep_floor(run, history, fragment, await run.head(round))
+        if error.problem not in ("is missing", "holds no keyframe") or version >= (floor or 0):
+            raise
+    head = await run.head(round)
+    floors = [await sweep_floor(run, history, index, head) for index in range(run.fragments)]
+    first = max(0, *(run.round_of(index, floor or 0) for index, floor in enumerate(floors)))
+    kept = [one for one in await checkpoints(run, head) if one.round < first and one.round != round]
+    raise RunNotFoundError(
+        f"Round {round} of {run.mailbox.url} has been swept. Use one of the rounds {first} to"
+        f" {head}{f', or a checkpoint: {_listing(kept)}' if kept else ''}."
+    )
+
+
+def _listing(found: list[Checkpoint]) -> str:
+    earlier = f"{len(found) - _SHOWN:,} earlier ones, " if len(found) > _SHOWN else ""
+    return earlier + ", ".join(map(str, found[-_SHOWN:]))

@@ -1,0 +1,78 @@
+"""``gradientmail doctor``."""
+
+from typing import Annotated
+
+import msgspec
+import typer
+
+from gradientmail import inspection
+from gradientmail.cli import terminal
+from gradientmail.cli.terminal import AsJson
+from gradientmail.display import size
+from gradientmail.errors import ConfigurationError, GradientMailError
+from gradientmail.inspection import Plan
+
+_MULTIPLES = {"k": 1e3, "m": 1e6, "b": 1e9}
+_COLUMNS = ("codec", "sync_every", "up a day", "down a day", "requests a day")
+
+
+def doctor(
+    url: Annotated[str, typer.Argument(metavar="URL", help="A mailbox, with a run or without.")],
+    parameters: Annotated[
+        str | None, typer.Option(metavar="N", help="Trainable parameters, such as 124M or 1.5B.")
+    ] = None,
+    step_seconds: Annotated[float | None, typer.Option(help="The time of one step.")] = None,
+    learners: Annotated[int, typer.Option(help="How many machines will train.")] = 4,
+    as_json: AsJson = False,
+) -> None:
+    """Check the plugins and a store, measure the link, and suggest settings for a model."""
+    with terminal.progress() as bar:
+        found = inspection.doctor(
+            url,
+            parameters=None if parameters is None else _count(parameters),
+            step_seconds=step_seconds,
+            learners=learners,
+            on_progress=bar,
+        )
+    if as_json:
+        terminal.say_json({"ok": found.ok, **msgspec.to_builtins(found)})
+    else:
+        width = max(len(check.name) for check in found.checks)
+        for check in found.checks:
+            verdict = "ok" if check.passed else "FAIL"
+            terminal.say(f"{verdict:<6}{check.name:<{width}}  {check.detail}")
+        if found.plans:
+            _suggest(found.plans)
+        elif found.ok:
+            terminal.say("", "Add --parameters and --step-seconds for suggested settings.")
+    for check in found.checks:
+        if not check.passed:
+            raise GradientMailError(f"The check {check.name!r} failed: {check.detail}")
+
+
+def _suggest(plans: tuple[Plan, ...]) -> None:
+    rows = [
+        (
+            plan.codec,
+            f"{plan.sync_every:,}",
+            size(plan.uploaded_per_day),
+            size(plan.downloaded_per_day),
+            f"{plan.requests_per_day:,.0f}",
+        )
+        for plan in plans
+    ]
+    best = next(plan for plan in plans if plan.suggested)
+    terminal.say("", "What this link carries, with estimates for one learner:")
+    terminal.console().print(terminal.table(_COLUMNS, rows))
+    terminal.say("", f'Suggested: gm.DiLoCo(sync_every={best.sync_every}, codec="{best.codec}")')
+
+
+def _count(text: str) -> int:
+    digits = text.strip().lower()
+    multiple = _MULTIPLES.get(digits[-1:])
+    try:
+        return round(float(digits[:-1] if multiple else digits) * (multiple or 1))
+    except (ValueError, OverflowError):
+        raise ConfigurationError(
+            f"--parameters takes a number such as 124000000, 124M or 1.5B, not {text!r}."
+        ) from None

@@ -1,0 +1,30 @@
+"""Quantities and names, as people should read them."""
+
+
+def size(count: float) -> str:
+    """A number of bytes, in decimal units."""
+    for unit in ("B", "kB", "MB", "GB"):
+        if count < 999.5:
+            return f"{count:.3g} {unit}"
+        count /= 1000
+    return f"{count:,.1f} TB"
+
+
+def duration(seconds: float) -> str:
+    """A length of time, in the unit that suits it."""
+    if seconds < 0.9995:
+        return f"{seconds * 1000:.3g} ms"
+    for unit, length, most in (("s", 1, 120), ("min", 60, 120), ("h", 3600, 48)):
+        if seconds < length * most:
+            return f"{seconds / length:.3g} {unit}"
+    return f"{seconds / 86400:,.1f} days"
+
+
+def counted(number: int, noun: str) -> str:
+    """A number with its noun, in the plural unless it is one."""
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def as_text(name: str) -> str:
+    """Spell out control characters, which a terminal would obey and a page would hide."""
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in name)

@@ -1,0 +1,187 @@
+"""Starting a new run from a round of another."""
+
+import asyncio
+import dataclasses
+import os
+import secrets
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from gradientmail.algorithms import DiLoCo
+from gradientmail.algorithms.partitions import divide
+from gradientmail.codecs import codec_named
+from gradientmail.errors import ConfigurationError
+from gradientmail.inspection._work import Meter, OnProgress, at_round
+from gradientmail.learner.background import run_blocking
+from gradientmail.loading import Assembler, open_patiently, open_run
+from gradientmail.mailbox import Location
+from gradientmail.protocol.checkpoints import replica_at
+from gradientmail.protocol.layout import Layout, layouts
+from gradientmail.protocol.manifest import Manifest
+from gradientmail.protocol.patience import PatientMailbox
+from gradientmail.protocol.replica import Replica
+from gradientmail.protocol.run import Run
+from gradientmail.runtime import admission
+from gradientmail.serialization import Floats
+from gradientmail.settings import Retention
+
+# By name: first the weights and the buffers, then each slot of the optimizer's state.
+_Tensors = list[dict[str, NDArray[Any]]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Fork:
+    """A new run.
+
+    Attributes:
+        round: The source's round that it starts from.
+        changed: The settings that differ from the source's, each with its old and new value.
+        momentum_kept: Whether the outer optimizer goes on from the source's state.
+    """
+
+    url: str
+    run: str
+    round: int
+    changed: Mapping[str, tuple[Any, Any]]
+    momentum_kept: bool
+
+
+def fork(
+    source: Location,
+    target: Location,
+    *,
+    round: int | str | None = None,
+    settings: Mapping[str, Any] | None = None,
+    keep_momentum: bool = True,
+    on_progress: OnProgress = None,
+) -> Fork:
+    """Found a run in the empty ``target``, from a round of ``source``, which is only read.
+
+    Args:
+        round: A number or a checkpoint's name. The default is the newest round.
+        settings: New values for fields of ``DiLoCo`` and of ``Retention``. A default that follows
+            from a changed field, as ``in_flight`` does from ``fragments``, follows it again.
+        keep_momentum: Carry the outer optimizer's state over, if the new one is of the same kind.
+    """
+    run, mailbox = run_blocking(open_run(source)), open_patiently(target)
+    draft = _draft(run.manifest, settings or {})
+    run_blocking(_check_target(run, mailbox))
+    old, new = run.manifest.algorithm, draft.algorithm
+    keep = keep_momentum and old.outer_optimizer == new.outer_optimizer and new.momentum > 0
+    slots = new.optimizer().slots if keep else 0
+
+    async def start(at: int) -> Fork:
+        tensors = await _read(run, at, slots, on_progress)
+        kept, meter = len(tensors) > 1, Meter(on_progress, "Uploading", 1)
+        replicas = [await asyncio.to_thread(_replica, one, tensors) for one in layouts(draft)]
+        manifest = msgspec.structs.replace(
+            draft,
+            founder=f"fork of {run.manifest.run} at round {at}",
+            digests=tuple(replica.digest for replica in replicas),
+        )
+        if (await admission.found(mailbox, manifest, replicas)).run != manifest.run:
+            raise ConfigurationError(
+                f"Another run was founded in {mailbox.url} meanwhile. Fork into an empty location."
+            )
+        meter.advance()
+        before, after = _settings(run.manifest), _settings(manifest)
+        changed = {name: (before[name], now) for name, now in after.items() if before[name] != now}
+        return Fork(
+            url=mailbox.url, run=manifest.run, round=at, changed=changed, momentum_kept=kept
+        )
+
+    return run_blocking(at_round(run, round, start))
+
+
+def _settings(manifest: Manifest) -> dict[str, Any]:
+    return {**manifest.algorithm.to_dict(), **dataclasses.asdict(manifest.retention)}
+
+
+def _draft(manifest: Manifest, changes: Mapping[str, Any]) -> Manifest:
+    if unknown := sorted(changes.keys() - (known := _settings(manifest).keys())):
+        raise ConfigurationError(
+            f"There is no setting {unknown[0]!r}. Use one of {', '.join(sorted(known))}."
+        )
+    keeping = {field.name for field in dataclasses.fields(Retention)}
+    retention = {name: value for name, value in changes.items() if name in keeping}
+    old = manifest.algorithm
+    new = _changed(old, {name: value for name, value in changes.items() if name not in keeping})
+    recut = (old.fragments, old.partition) != (new.fragments, new.partition)
+    regions = divide(manifest.tensors, new.fragments, new.partition) if recut else manifest.regions
+    return msgspec.structs.replace(
+        manifest,
+        run=secrets.token_hex(16),
+        time=time.time(),
+        settings=new.to_dict(),
+        retention=dataclasses.replace(manifest.retention, **retention),
+        regions=regions,
+    )
+
+
+def _changed(old: DiLoCo, changes: Mapping[str, Any]) -> DiLoCo:
+    """A manifest has every default filled in. Those that others imply are worked out anew."""
+    blank: dict[str, Any] = dict.fromkeys(("in_flight", "outer_momentum", "quorum_size"))
+    defaults, stored = dataclasses.replace(old, **blank).to_dict(), old.to_dict()
+    chosen = {name: stored[name] for name in blank if stored[name] != defaults[name]}
+    new = dataclasses.replace(old, **{**blank, **changes})
+    if "in_flight" in chosen:
+        chosen["in_flight"] = min(chosen["in_flight"], new.fragments)
+    if codec_named(new.codec).feedback:
+        chosen.pop("outer_momentum", None)
+    return dataclasses.replace(new, **{**chosen, **changes})
+
+
+async def _check_target(run: Run, mailbox: PatientMailbox) -> None:
+    outer, inner = (
+        (url if "://" in url else os.path.realpath(url)).replace(os.sep, "/").rstrip("/") + "/"
+        for url in (run.mailbox.url, mailbox.url)
+    )
+    # Consoles mark folders with hidden objects.
+    if found := sorted(e.key for e in await mailbox.list(limit=100) if not e.key.startswith(".")):
+        raise ConfigurationError(
+            f"{mailbox.url} is not empty: it holds {found[0]!r}. Fork into an empty location."
+        )
+    if inner.startswith(outer):
+        raise ConfigurationError(
+            f"{mailbox.url} lies inside the run that it would fork. Use a location beside it."
+        )
+    await admission.probe(mailbox)
+
+
+async def _read(run: Run, round: int, slots: int, on_progress: OnProgress) -> _Tensors:
+    meter, replicas = Meter(on_progress, "Downloading", run.fragments), []
+    for fragment in range(run.fragments):
+        replica = await replica_at(run, fragment, round)
+        replicas.append(dataclasses.replace(replica, state=replica.state[:slots]))
+        meter.advance()
+    assembler = Assembler(run.manifest)
+    tensors = [dict(pair for replica in replicas for pair in assembler.tensors(replica))]
+    for slot in range(max(len(replica.state) for replica in replicas)):
+        tensors.append({})
+        for replica in replicas:
+            # A fragment has no state before its first outer step.
+            stepped = slot < len(replica.state)
+            flat = replica.state[slot] if stepped else np.zeros_like(replica.weights)
+            tensors[-1].update(assembler.trainable(replica.layout, flat))
+    return tensors
+
+
+def _replica(layout: Layout, tensors: _Tensors) -> Replica:
+    """Version 0 of a fragment. Whole tensors leave ``tensors``, to free memory as this goes."""
+
+    def flat(named: dict[str, NDArray[Any]]) -> Floats:
+        values = np.empty(layout.size, np.float32)
+        for region, view in layout.views(values).items():
+            whole = named[region.name] if region.rows else named.pop(region.name)
+            view[:] = whole[region.index].reshape(-1)
+        return values
+
+    weights, *state = map(flat, tensors)
+    buffers = {name: tensors[0][name] for name in layout.buffers}
+    return Replica.of(layout, 0, weights, state, buffers)

@@ -1,0 +1,123 @@
+"""Trimming a finished run to its checkpoints and its newest state."""
+
+import asyncio
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from gradientmail.errors import ConfigurationError, CorruptObjectError
+from gradientmail.inspection._objects import kind_of, stem_of
+from gradientmail.inspection._work import Meter, OnProgress
+from gradientmail.learner.background import run_blocking
+from gradientmail.loading import open_run
+from gradientmail.mailbox import Entry, Location
+from gradientmail.protocol import keys
+from gradientmail.protocol.checkpoints import checkpoints, trim_key
+from gradientmail.protocol.history import History
+from gradientmail.protocol.run import Run
+from gradientmail.rounds import screening
+from gradientmail.rounds.roster import Roster
+from gradientmail.runtime.sweeping import sweepable
+
+_BATCH = 500
+
+
+@dataclass(frozen=True, kw_only=True)
+class Collection:
+    """What was deleted, or in a dry run would be.
+
+    Attributes:
+        size: The bytes in ``deleted``.
+        checkpoints: The rounds that stay within reach, besides the newest.
+    """
+
+    dry_run: bool
+    deleted: tuple[str, ...]
+    size: int
+    checkpoints: tuple[int, ...]
+
+
+def gc(mailbox: Location, *, dry_run: bool = False, on_progress: OnProgress = None) -> Collection:
+    """Delete what neither a checkpoint nor the newest model needs. The run can still be resumed.
+
+    It refuses a run with a live node, and first rebuilds the newest model from what will remain.
+    Records stay, and so does every object that is not the run's own.
+    """
+    return run_blocking(_collect(mailbox, dry_run, on_progress))
+
+
+async def _collect(location: Location, dry_run: bool, on_progress: OnProgress) -> Collection:
+    run = await open_run(location)
+    doomed = await _dead_board(run)
+    history, head = History(run), await run.head()
+    meter = Meter(on_progress, "Checking what remains", run.fragments)
+    for fragment in range(run.fragments) if head >= 0 else ():
+        doomed += await _litter(run, history, fragment, head)
+        meter.advance()
+    doomed = [entry for entry in doomed if kind_of(run, entry.key)]
+    names = list(dict.fromkeys(entry.key for entry in doomed))
+    if names and not dry_run:
+        if head >= 0:
+            await run.mailbox.put(trim_key(head), b"")
+        meter = Meter(on_progress, "Deleting", len(names))
+        for start in range(0, len(names), _BATCH):
+            await run.mailbox.delete(batch := names[start : start + _BATCH])
+            meter.advance(len(batch))
+    return Collection(
+        dry_run=dry_run,
+        deleted=tuple(names),
+        size=sum(entry.size for entry in set(doomed)),
+        checkpoints=tuple(sorted({kept.round for kept in await checkpoints(run, head)})),
+    )
+
+
+async def _dead_board(run: Run) -> list[Entry]:
+    """The board, once every lease on it has been watched running out."""
+    roster, first = Roster(), None
+    while True:
+        began, entries = time.monotonic(), await run.mailbox.list(keys.BOARD)
+        leases = {key: entry.tag for entry in entries if (key := keys.LeaseKey.parse(entry.key))}
+        first = leases if first is None else first
+        if live := sorted(key.learner for key, tag in leases.items() if first.get(key) != tag):
+            raise ConfigurationError(
+                f"The run in {run.mailbox.url} is not finished: {live[0]!r} is live. A live run"
+                " sweeps itself. To trim it further, stop every node first."
+            )
+        roster.observe(leases, began)
+        if not roster.members:
+            return list(entries)
+        await asyncio.sleep(min(key.milliseconds for key in leases) / 10_000 + 0.01)
+
+
+async def _litter(run: Run, history: History, fragment: int, head: int) -> list[Entry]:
+    doomed = await sweepable(run, history, fragment, head, seconds=0.0, generations=1)
+    await _prove(run, history, fragment, head, doomed)
+    gone = set(doomed)
+    for entry in await run.mailbox.list(keys.folder("updates", fragment)):
+        # The update of a closer that lost the race. That of an open round may yet be committed.
+        round = keys.ordinal(entry.key)
+        if entry not in gone and round is not None and round <= head:
+            update = (await history.record(round)).update
+            if update is None or update.stem != stem_of(entry.key):
+                doomed.append(entry)
+    upcoming = run.next_round(fragment, head)
+    last = await history.record(upcoming - run.fragments) if upcoming >= run.fragments else None
+    spent = screening.by_process(last.spent if last else ())
+    for entry in await run.mailbox.list(keys.folder("deltas", fragment)):
+        if (delta := keys.DeltaKey.parse(entry.key)) and screening.settled(delta, upcoming, spent):
+            doomed.append(entry)
+    return doomed
+
+
+async def _prove(
+    run: Run, history: History, fragment: int, head: int, doomed: Sequence[Entry]
+) -> None:
+    """Raise unless the newest version can be rebuilt without the older generation of keyframes."""
+    if not any(keys.parse_keyframe(entry.key) for entry in doomed):
+        return
+    newest = run.version_at(fragment, head)
+    floor = max(theta.version for theta in await run.keyframes(fragment) if theta.version <= newest)
+    if (replica := await history.keyframe(fragment, floor, newest)) is None:
+        raise CorruptObjectError(keys.folder("keyframes", fragment), "holds a stray keyframe")
+    while replica.version < newest:
+        replica = await history.successor(replica)

@@ -1,0 +1,146 @@
+"""What the leases and the recent records say of each learner."""
+
+import statistics
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+from gradientmail.protocol import keys
+from gradientmail.protocol.records import Lease, Pace, Participant, RoundRecord
+from gradientmail.rounds.roster import RENEWAL
+
+Evidence: TypeAlias = Literal["watching", "wall clocks"]
+State: TypeAlias = keys.State | Literal["silent", "left", "gone"]
+
+
+@dataclass(frozen=True)
+class Sighting:
+    """A lease, and the seconds for which it has not been renewed."""
+
+    key: keys.LeaseKey
+    lease: Lease
+    silence: float
+    fresh: bool
+    evidence: Evidence
+
+    @property
+    def uptime(self) -> float:
+        """About how long the node has been in the run, by its own count of renewals."""
+        return self.lease.beat * RENEWAL * self.key.milliseconds / 1000
+
+
+@dataclass(frozen=True, kw_only=True)
+class LearnerStatus:
+    """A node that holds a lease, or is named in a recent record. None means not known.
+
+    Attributes:
+        state: That of its lease, or ``silent`` if that has run out. Without a lease it has
+            ``left`` with its last work committed, or is just ``gone``.
+        judged_by: How the lease was found fresh or not. Wall clocks may disagree.
+        steps: Those that it has taken since it joined.
+        upload_speed: Bytes a second, over the upload of one delta.
+        round_share: Of the recent rounds while it was there, those that merged its work.
+        committed_share: Of the steps that it took, those that are committed.
+        committed_exact: Whether they were counted, or else estimated from its pace.
+        rejections: By reason, how many of its deltas the recent rounds refused.
+    """
+
+    learner: str
+    framework: str | None
+    state: State
+    judged_by: Evidence | None
+    steps: int | None
+    step_seconds: float | None
+    upload_seconds: float | None
+    upload_speed: float | None
+    round_share: float | None
+    committed_share: float | None
+    committed_exact: bool
+    loss: float | None
+    rejections: Mapping[str, int]
+
+
+Work: TypeAlias = Sequence[tuple[RoundRecord, Participant]]
+
+
+def describe(
+    name: str,
+    framework: str | None,
+    seen: Sighting | None,
+    records: Sequence[RoundRecord],
+    fragments: int,
+) -> LearnerStatus:
+    """One learner's status, from its lease and the recent ``records``."""
+    work = [(r, entry) for r in records for entry in r.participants if entry.learner == name]
+    reasons = Counter(e.reason for r in records for e in r.rejected if e.learner == name)
+    pace = seen.lease.pace if seen else work[-1][1].pace if work else Pace()
+    sizes = [entry.size for _, entry in work[-fragments:]]
+    state: State = "left" if work and work[-1][1].parting else "gone"
+    if seen:
+        state = seen.lease.state if seen.fresh else "silent"
+    committed, exact = _committed(seen, work, records, pace)
+    return LearnerStatus(
+        learner=name,
+        framework=framework,
+        state=state,
+        judged_by=seen.evidence if seen else None,
+        steps=seen.lease.steps if seen else None,
+        step_seconds=pace.step or None,
+        upload_seconds=pace.upload or None,
+        upload_speed=statistics.fmean(sizes) / pace.upload if sizes and pace.upload else None,
+        round_share=None if state == "serving" else _round_share(seen, work, records),
+        committed_share=committed,
+        committed_exact=exact,
+        loss=mean_loss([entry for _, entry in work[-fragments:]]),
+        rejections=dict(reasons),
+    )
+
+
+def mean_loss(entries: Sequence[Participant]) -> float | None:
+    """The loss that some deltas report, weighted by their steps."""
+    losses = [(entry.loss, max(entry.steps, 1)) for entry in entries if entry.loss is not None]
+    total = sum(steps for _, steps in losses)
+    return sum(loss * (steps / total) for loss, steps in losses) if losses else None
+
+
+def _round_share(seen: Sighting | None, work: Work, records: Sequence[RoundRecord]) -> float | None:
+    if not records:
+        return None
+    first, last = (work[0][0].elapsed, work[-1][0].elapsed) if work else (0.0, records[-1].elapsed)
+    if seen and seen.fresh:
+        last = records[-1].elapsed
+        first = min(first if work else last, last - seen.uptime)
+    took_part = {record.round for record, _ in work}
+    # A leaver's rounds are not open to the others.
+    open_to_it = [
+        record
+        for record in records
+        if first <= record.elapsed <= last
+        and (record.round in took_part or not record.participants or _regular(record))
+    ]
+    return len(took_part) / len(open_to_it) if open_to_it else None
+
+
+def _regular(record: RoundRecord) -> bool:
+    return not all(entry.parting for entry in record.participants)
+
+
+def _committed(
+    seen: Sighting | None, work: Work, records: Sequence[RoundRecord], pace: Pace
+) -> tuple[float | None, bool]:
+    incarnation = (
+        seen.lease.incarnation if seen else max((p.incarnation for _, p in work), default=0)
+    )
+    by_fragment: dict[int, list[tuple[float, int]]] = {}
+    for record, entry in work:
+        if entry.incarnation == incarnation:
+            by_fragment.setdefault(record.fragment, []).append((record.elapsed, entry.steps))
+    if seen and seen.lease.steps and (not records or records[0].round == 0):
+        # Every step goes to every fragment in the end, so the one that is furthest counts.
+        counted = max((sum(steps for _, steps in one) for one in by_fragment.values()), default=0)
+        return min(counted / seen.lease.steps, 1.0), True
+    # A fragment's later deltas should hold all the steps that there was time for since its first.
+    seconds = sum(one[-1][0] - one[0][0] for one in by_fragment.values())
+    later = sum(steps for one in by_fragment.values() for _, steps in one[1:])
+    return (min(later * pace.step / seconds, 1.0) if seconds > 0 and pace.step else None), False

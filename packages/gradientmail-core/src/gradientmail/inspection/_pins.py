@@ -1,0 +1,115 @@
+"""Listing checkpoints, and making and removing those that have a name."""
+
+from dataclasses import dataclass
+
+from gradientmail.errors import ConfigurationError, GradientMailError
+from gradientmail.inspection._work import Meter, OnProgress, at_round
+from gradientmail.learner.background import run_blocking
+from gradientmail.limits import MAX_ID_BYTES
+from gradientmail.loading import open_run
+from gradientmail.mailbox import Location
+from gradientmail.protocol import checkpoints as stored
+from gradientmail.protocol import keys
+from gradientmail.protocol.concurrency import each
+from gradientmail.protocol.history import History
+from gradientmail.protocol.run import Run
+
+
+@dataclass(frozen=True, kw_only=True)
+class CheckpointInfo:
+    """A round whose model is kept for good.
+
+    Attributes:
+        name: None if the run's ``checkpoint_every`` keeps it.
+        samples: Those committed to the round's fragment by then.
+        time: When the round closed, in seconds since 1970 on its closer's clock.
+    """
+
+    round: int
+    name: str | None
+    steps: int
+    samples: int
+    time: float
+
+
+def checkpoints(mailbox: Location) -> list[CheckpointInfo]:
+    """A run's checkpoints, oldest first."""
+
+    async def read() -> list[CheckpointInfo]:
+        run = await open_run(mailbox)
+        found = await stored.checkpoints(run, await run.head())
+        return await each(lambda kept: _describe(run, kept), found, 16)
+
+    return run_blocking(read())
+
+
+def pin(
+    mailbox: Location, name: str, *, round: int | str | None = None, on_progress: OnProgress = None
+) -> CheckpointInfo:
+    """Keep a round's model under a name, and prove that by rebuilding it. The default is newest."""
+    printable = isinstance(name, str) and name.strip() and name.isprintable()
+    if not printable or len(name.encode()) > MAX_ID_BYTES or stored.round_from(name) != name:
+        raise ConfigurationError(
+            f"A checkpoint's name must be printable text of 1 to {MAX_ID_BYTES} bytes that is not"
+            f" a number, not {name!r}."
+        )
+    run = run_blocking(open_run(mailbox))
+    return run_blocking(at_round(run, round, lambda at: _pin(run, at, name, on_progress)))
+
+
+def unpin(mailbox: Location, name: str) -> int:
+    """Remove a name, and return its round. The next sweep or ``gc`` frees what only it kept."""
+
+    async def remove() -> int:
+        run = await open_run(mailbox)
+        round = await stored.resolve(run, str(name), await run.head())
+        await run.mailbox.delete([keys.pin(round, name)])
+        return round
+
+    return run_blocking(remove())
+
+
+async def _pin(run: Run, round: int, name: str, on_progress: OnProgress) -> CheckpointInfo:
+    if round < 0:
+        raise ConfigurationError(
+            f"Only a committed round of {run.mailbox.url} can be pinned. To keep the model that it"
+            " began with, export that."
+        )
+    key, ours = keys.pin(round, name), stored.Checkpoint(round, name)
+    existed = not await run.mailbox.create(key, b"")
+    try:
+        for other in await stored.checkpoints(run, round):
+            if other.name == name and other != ours:
+                raise ConfigurationError(
+                    f"{name!r} already names round {other.round}. Unpin it, or use another name."
+                )
+        meter = Meter(on_progress, "Rebuilding", run.fragments)
+        for fragment in range(run.fragments):
+            await _secure(run, fragment, round)
+            meter.advance()
+    except GradientMailError:
+        if not existed:
+            await run.mailbox.delete([key])
+        raise
+    return await _describe(run, ours)
+
+
+async def _secure(run: Run, fragment: int, round: int) -> None:
+    """A sweep that read the pins before ours may still be deleting, below two newer keyframes."""
+    replica = await stored.replica_at(run, fragment, round)
+    versions = {theta.version for theta in await run.keyframes(fragment)}
+    if sum(version > replica.version for version in versions) >= 2:
+        # That sweep has listed what it deletes, so it does not know of a new keyframe.
+        await run.upload(replica.theta.key, replica.keyframe())
+        await stored.replica_at(run, fragment, round)
+
+
+async def _describe(run: Run, kept: stored.Checkpoint) -> CheckpointInfo:
+    record = await History(run).record(kept.round)
+    return CheckpointInfo(
+        round=kept.round,
+        name=kept.name or None,
+        steps=record.steps,
+        samples=record.samples,
+        time=record.time,
+    )

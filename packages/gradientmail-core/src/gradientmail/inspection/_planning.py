@@ -1,0 +1,84 @@
+"""The interval and the codec that a link can carry."""
+
+import math
+from dataclasses import dataclass
+
+from gradientmail.algorithms import DiLoCo
+from gradientmail.codecs import codec_named
+from gradientmail.protocol.manifest import PART_SIZE
+from gradientmail.rounds.keeping import keyframe_period
+from gradientmail.rounds.roster import RENEWAL
+from gradientmail.settings import Options
+
+_CODECS = ("fp32", "bf16", "int8", "int4", "topk")
+_DAY = 86_400
+# Transfers get half of a cycle: the later a commit comes, the more it costs in loss.
+_HEADROOM = 2
+# Past this interval, top-k is the smaller evil.
+_LONGEST_INTERVAL = 500
+# For each round: requests that wait for each other, each node's polls, and the closer's own.
+_HOPS, _POLLS, _CLOSING = 8, 8, 8
+
+
+@dataclass(frozen=True, kw_only=True)
+class Link:
+    """This machine's way to the store: seconds for a small read, and bytes a second."""
+
+    latency: float
+    upload: float
+    download: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    """The shortest interval at which a codec fits the link, and one learner's estimated day."""
+
+    codec: str
+    sync_every: int
+    suggested: bool
+    uploaded_per_day: float
+    downloaded_per_day: float
+    requests_per_day: float
+
+
+def plans(link: Link, parameters: int, step_seconds: float, learners: int) -> tuple[Plan, ...]:
+    """One plan for each built-in codec. The suggested one is the most exact that costs no time."""
+    traffic = {codec: _cycle(codec, parameters, learners) for codec in _CODECS}
+    intervals = {}
+    for codec, (up, down, _) in traffic.items():
+        seconds = up / link.upload + down / link.download + _HOPS * link.latency
+        intervals[codec] = max(DiLoCo.sync_every, math.ceil(_HEADROOM * seconds / step_seconds))
+    *dense, sparse = _CODECS
+    best = next(codec for codec in dense if intervals[codec] <= 1.1 * intervals[dense[-1]])
+    if intervals[best] > max(_LONGEST_INTERVAL, 2 * intervals[sparse]):
+        best = sparse
+    # A lease is renewed, and the board listed, at this pace whatever the run does.
+    presence = 2 * _DAY / (RENEWAL * Options.lease_seconds)
+
+    def plan(codec: str) -> Plan:
+        cycles = _DAY / (intervals[codec] * step_seconds)
+        up, down, requests = traffic[codec]
+        return Plan(
+            codec=codec,
+            sync_every=intervals[codec],
+            suggested=codec == best,
+            uploaded_per_day=cycles * up,
+            downloaded_per_day=cycles * down,
+            requests_per_day=cycles * requests + presence,
+        )
+
+    return tuple(map(plan, _CODECS))
+
+
+def _cycle(name: str, parameters: int, learners: int) -> tuple[float, float, float]:
+    """The bytes up, the bytes down and the requests of one learner that takes its turns closing."""
+    codec, fragments, turns = codec_named(name), DiLoCo.fragments, 1 / learners
+    delta = parameters * codec.bits / 8
+    update = parameters * codec_named(codec.update_codec or name).bits / 8
+    keyframe = 4 * parameters * (1 + DiLoCo(codec=name).optimizer().slots)
+    period = keyframe_period(keyframe / fragments, update / fragments)
+    up = delta + turns * (update + keyframe / period)
+    down = (1 - turns) * (update + delta)
+    parts = math.ceil(parameters / fragments / PART_SIZE)
+    payloads = 1 + turns * (1 + 1 / period) + 2 * (1 - turns)
+    return up, down, fragments * (parts * payloads + _POLLS + turns * _CLOSING)

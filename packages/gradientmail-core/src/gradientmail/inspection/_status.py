@@ -1,0 +1,214 @@
+"""A run at a glance, in a number of requests that does not grow with its length."""
+
+import contextlib
+import statistics
+import time
+from collections.abc import Generator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import msgspec
+
+from gradientmail.errors import CorruptObjectError
+from gradientmail.inspection import _warnings
+from gradientmail.inspection._learners import LearnerStatus, Sighting, describe, mean_loss
+from gradientmail.learner.background import run_blocking
+from gradientmail.loading import open_run
+from gradientmail.mailbox import Location
+from gradientmail.protocol import keys
+from gradientmail.protocol.concurrency import each
+from gradientmail.protocol.history import History
+from gradientmail.protocol.records import Claim, Lease, RoundRecord
+from gradientmail.protocol.run import Run
+from gradientmail.settings import positive
+
+_WIDTH = 16
+_MOST_LISTED = 10_000
+_STORAGE_SECONDS = 30.0
+# By how much wall clocks may disagree before a live node is taken for silent.
+_SKEW = 10.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Status:
+    """A run, as its newest ``window`` records and its leases show it. None means not known.
+
+    Attributes:
+        state: ``stopped`` if no node is live, and ``waiting`` if none of them is training.
+        parameters: The trainable ones.
+        loss: The mean that the learners reported over the last cycle.
+        elapsed: Seconds for which the run has been going.
+        quiet: Seconds since the last commit. Until one has been watched, by wall clocks.
+        effective_sync_every: The steps of the fastest learner that a commit usually holds.
+        cycle_seconds: The usual time between two commits of a fragment.
+        storage: Bytes by kind of object. Those of the records are estimated from the window.
+        storage_complete: False if there were too many objects to count them all.
+        warnings: What is wrong, in words.
+    """
+
+    url: str
+    run: str
+    state: Literal["training", "waiting", "stopped"]
+    settings: Mapping[str, Any]
+    parameters: int
+    fragments: int
+    rounds: int
+    window: int
+    steps: int
+    samples: int
+    loss: float | None
+    elapsed: float
+    quiet: float | None
+    effective_sync_every: float | None
+    cycle_seconds: float | None
+    storage: Mapping[str, int]
+    storage_complete: bool
+    learners: tuple[LearnerStatus, ...]
+    warnings: tuple[str, ...]
+
+
+def status(mailbox: Location) -> Status:
+    """One look at a run. Whether a node is live is judged by wall clocks."""
+    return run_blocking(Observer(run_blocking(open_run(mailbox))).look())
+
+
+def watch(mailbox: Location, *, interval: float = 2.0) -> Generator[Status, None, None]:
+    """A status every ``interval`` seconds, without end. It reads each record only once.
+
+    Leases and commits that it has seen change, or stay the same, are judged by its own clock.
+    """
+    interval, observer = positive("interval", interval), Observer(run_blocking(open_run(mailbox)))
+    while True:
+        yield run_blocking(observer.look())
+        time.sleep(interval)
+
+
+class Observer:
+    """Looks at a run again and again, and remembers what it has read and when things changed."""
+
+    def __init__(self, run: Run) -> None:
+        self._run, self._window = run, min(max(64, 8 * run.fragments), 2 * run.fragments + 256)
+        self._head: int | None = None
+        self._advanced_at: float | None = None
+        self._records: dict[int, RoundRecord] = {}
+        self._beats: dict[str, tuple[str, float, bool]] = {}
+        self._frameworks: dict[tuple[str, int], str | None] = {}
+        self._storage: dict[str, int] = {}
+        self._complete, self._counted_at = True, -_STORAGE_SECONDS
+
+    async def look(self) -> Status:
+        """The run as it is now."""
+        run, seen = self._run, await self._leases()
+        head, damage = await self._read_records()
+        records = [self._records[round] for round in sorted(self._records)]
+        cycle, gap = records[-run.fragments :], _warnings.round_seconds(records)
+        quiet = max(time.time() - (records[-1].time if records else run.manifest.time), 0.0)
+        if self._advanced_at is not None:
+            quiet = time.monotonic() - self._advanced_at
+        learners, interval = await self._learners(seen, records), _interval(records)
+        warnings = [*damage, *_warnings.about_the_run(run, records, seen, quiet, interval)]
+        for one in learners:
+            warnings += _warnings.about_a_learner(run, records, one, seen.get(one.learner))
+        live = {one.lease.state for one in seen.values() if one.fresh}
+        return Status(
+            url=run.mailbox.url,
+            run=run.manifest.run,
+            state="training" if "training" in live else "waiting" if live else "stopped",
+            settings=run.manifest.settings,
+            parameters=sum(layout.size for layout in run.layouts),
+            fragments=run.fragments,
+            rounds=head + 1,
+            window=len(records),
+            steps=max((record.steps for record in cycle), default=0),
+            samples=max((record.samples for record in cycle), default=0),
+            loss=mean_loss([entry for record in cycle for entry in record.participants]),
+            elapsed=records[-1].elapsed if records else 0.0,
+            quiet=quiet if records else None,
+            effective_sync_every=interval,
+            cycle_seconds=None if gap is None else gap * run.fragments,
+            storage=await self._stored(records, head),
+            storage_complete=self._complete,
+            learners=learners,
+            warnings=tuple(warnings),
+        )
+
+    async def _read_records(self) -> tuple[int, list[str]]:
+        history, damage = History(self._run), []
+        head = await self._run.head(self._head)
+        if self._head is not None and head > self._head:
+            self._advanced_at = time.monotonic()
+        self._head, rounds = head, range(max(head + 1 - self._window, 0), head + 1)
+        self._records = {round: self._records[round] for round in rounds if round in self._records}
+
+        async def read(round: int) -> None:
+            try:
+                self._records[round] = await history.record(round)
+            except CorruptObjectError as error:
+                damage.append(f"{error} Run `gradientmail verify`.")
+
+        await each(read, [round for round in rounds if round not in self._records], _WIDTH)
+        return head, sorted(damage)
+
+    async def _leases(self) -> dict[str, Sighting]:
+        entries = await self._run.mailbox.list(keys.BOARD)
+        tags = {key: entry.tag for entry in entries if (key := keys.LeaseKey.parse(entry.key))}
+        before, self._beats, now = self._beats, {}, time.monotonic()
+
+        async def sight(key: keys.LeaseKey) -> Sighting | None:
+            lease, tag, length = None, f"{key} {tags[key]}", key.milliseconds / 1000
+            with contextlib.suppress(CorruptObjectError):
+                lease = await self._run.note(str(key), Lease)
+            old, since, renewed = before.get(key.learner, (tag, now, False))
+            if old != tag:
+                since, renewed = now, True
+            self._beats[key.learner] = (tag, since, renewed)
+            if lease is None:
+                return None
+            if renewed or now - since > length:
+                return Sighting(key, lease, now - since, now - since <= length, "watching")
+            age = max(time.time() - lease.time, 0.0)
+            return Sighting(key, lease, age, age <= length + _SKEW, "wall clocks")
+
+        newest = {key.learner: key for key in sorted(tags)}
+        return {one.key.learner: one for one in await each(sight, newest.values(), _WIDTH) if one}
+
+    async def _learners(
+        self, seen: Mapping[str, Sighting], records: Sequence[RoundRecord]
+    ) -> tuple[LearnerStatus, ...]:
+        named = {e.learner: e.incarnation for r in records for e in r.participants}
+        named |= {e.learner: e.incarnation for r in records for e in r.rejected}
+
+        async def learner(name: str) -> LearnerStatus:
+            sighting = seen.get(name)
+            framework = sighting.lease.framework if sighting else await claimed(name, named[name])
+            return describe(name, framework, sighting, records, self._run.fragments)
+
+        async def claimed(name: str, incarnation: int) -> str | None:
+            if (name, incarnation) not in self._frameworks:
+                with contextlib.suppress(CorruptObjectError):
+                    claim = await self._run.note(keys.incarnation(name, incarnation), Claim)
+                    self._frameworks[name, incarnation] = claim.framework if claim else None
+            return self._frameworks.get((name, incarnation))
+
+        return tuple(await each(learner, sorted(named.keys() | seen.keys()), _WIDTH))
+
+    async def _stored(self, records: Sequence[RoundRecord], head: int) -> dict[str, int]:
+        # Listings cost a dozen times what reads do, so a watcher repeats them seldom.
+        if not self._storage or time.monotonic() - self._counted_at >= _STORAGE_SECONDS:
+            self._counted_at, self._complete = time.monotonic(), True
+            for kind in ("keyframes", "updates", "deltas"):
+                entries = await self._run.mailbox.list(f"{kind}/", _MOST_LISTED)
+                self._storage[kind] = sum(entry.size for entry in entries)
+                self._complete &= len(entries) < _MOST_LISTED
+        each_record = sum(len(msgspec.json.encode(r)) for r in records) / max(len(records), 1)
+        return {**self._storage, "records": round(each_record * (head + 1))}
+
+
+def _interval(records: Sequence[RoundRecord]) -> float | None:
+    """The median steps in a delta of the fastest learner. The first cycle's deltas are short."""
+    steps: list[int] = []
+    for record in records:
+        regular = [entry for entry in record.participants if not entry.parting]
+        if regular and record.version > 1:
+            steps.append(min(regular, key=lambda e: (e.pace.step or float("inf"), -e.steps)).steps)
+    return statistics.median(steps) if steps else None

@@ -1,0 +1,128 @@
+"""A run's records, summed into a few hundred stretches of rounds however long it is."""
+
+import math
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+
+from gradientmail.errors import CorruptObjectError
+from gradientmail.inspection._work import Meter, OnProgress
+from gradientmail.protocol.concurrency import each
+from gradientmail.protocol.history import History
+from gradientmail.protocol.records import RoundRecord
+from gradientmail.protocol.run import Run
+
+_STRETCHES = 240
+_MOST_RECORDS = 4000
+_WIDTH = 32
+
+
+@dataclass
+class Mean:
+    """A weighted mean in the making."""
+
+    total: float = 0.0
+    weight: float = 0.0
+
+    def add(self, value: float, weight: float = 1.0) -> None:
+        """Take in one value."""
+        self.total += value * weight
+        self.weight += weight
+
+    @property
+    def value(self) -> float | None:
+        """None while there is nothing to average."""
+        return self.total / self.weight if self.weight else None
+
+
+@dataclass
+class Stretch:
+    """Some consecutive rounds, of which ``read`` were read.
+
+    Attributes:
+        means: By measure, and by learner or else by "" for the whole run.
+        took_part: By learner, the rounds that merged its work.
+        rejected: By learner, the rounds that refused it.
+    """
+
+    rounds: range
+    read: int = 0
+    means: defaultdict[tuple[str, str], Mean] = field(default_factory=lambda: defaultdict(Mean))
+    took_part: Counter[str] = field(default_factory=Counter)
+    rejected: Counter[str] = field(default_factory=Counter)
+
+    def mean(self, measure: str, learner: str = "") -> float | None:
+        """None if no record of this stretch has the measure."""
+        return self.means.get((measure, learner), Mean()).value
+
+    def add(self, record: RoundRecord) -> None:
+        """Take in one record."""
+        self.read += 1
+        self.took_part.update({entry.learner for entry in record.participants})
+        self.rejected.update({entry.learner for entry in record.rejected})
+        self.means["deltas", ""].add(sum(entry.size for entry in record.participants))
+        self.means["update", ""].add(record.update.size if record.update else 0)
+        norms = Mean()
+        for entry in record.participants:
+            norms.add(entry.norm, entry.weight)
+            for learner in ("", entry.learner):
+                self.means["norm", learner].add(entry.norm)
+                if entry.loss is not None:
+                    self.means["loss", learner].add(entry.loss, max(entry.steps, 1))
+        if record.update:
+            self.means["merged", ""].add(record.update.norm)
+            # A lone delta agrees with itself, which says nothing.
+            if norms.value and sum(entry.weight > 0 for entry in record.participants) > 1:
+                self.means["agreement", ""].add(record.update.norm / norms.value)
+
+
+@dataclass
+class Timeline:
+    """The stretches, in order, and the rejections in them by learner and reason."""
+
+    stretches: list[Stretch]
+    rejections: Counter[tuple[str, str]] = field(default_factory=Counter)
+    unreadable: int = 0
+
+    @property
+    def read(self) -> int:
+        """The records that went in."""
+        return sum(stretch.read for stretch in self.stretches)
+
+    def learners(self) -> list[str]:
+        """Everyone who is named, the most present first."""
+        rounds = Counter[str]()
+        for stretch in self.stretches:
+            rounds.update(stretch.took_part + stretch.rejected)
+        return sorted(rounds, key=lambda name: (-rounds[name], name))
+
+    def total(self, measure: str) -> float:
+        """A measure summed over all rounds. Where not all were read, that is an estimate."""
+        return sum((one.mean(measure) or 0.0) * len(one.rounds) for one in self.stretches)
+
+
+async def read_timeline(run: Run, rounds: int, every: bool, on_progress: OnProgress) -> Timeline:
+    """Unless ``every`` record is wanted, a long run gives some whole cycles of each stretch."""
+    # Fragments differ in size and norm, so a stretch of whole cycles draws a steadier line.
+    cycle = run.fragments if rounds >= 8 * run.fragments else 1
+    count = max(min(_STRETCHES, _MOST_RECORDS // cycle), 1)
+    length = cycle * max(math.ceil(rounds / count / cycle), 1)
+    taken = max(_MOST_RECORDS // count // cycle, 1) * cycle
+    if every or rounds <= _MOST_RECORDS:
+        taken = length
+    starts = range(0, rounds, length)
+    timeline = Timeline([Stretch(range(start, min(start + length, rounds))) for start in starts])
+    chosen = [round for stretch in timeline.stretches for round in stretch.rounds[:taken]]
+    history, meter = History(run), Meter(on_progress, "Reading records", len(chosen))
+
+    async def read(round: int) -> None:
+        try:
+            record = await history.record(round)
+        except CorruptObjectError:
+            timeline.unreadable += 1
+        else:
+            timeline.stretches[round // length].add(record)
+            timeline.rejections.update((entry.learner, entry.reason) for entry in record.rejected)
+        meter.advance()
+
+    await each(read, chosen, _WIDTH)
+    return timeline

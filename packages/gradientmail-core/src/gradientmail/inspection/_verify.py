@@ -1,0 +1,138 @@
+"""Auditing a run from its store."""
+
+import asyncio
+from collections.abc import Iterator, Mapping
+
+from gradientmail.display import counted
+from gradientmail.errors import CorruptObjectError, RunNotFoundError
+from gradientmail.inspection._audit import Audit, Problem
+from gradientmail.inspection._objects import Kind, kind_of, list_all, stem_of
+from gradientmail.inspection._receipt import Fingerprint, issue, mapping_hash
+from gradientmail.inspection._replay import MISSING, Replay
+from gradientmail.inspection._work import Meter, OnProgress
+from gradientmail.learner.background import run_blocking
+from gradientmail.limits import MAX_SLOTS
+from gradientmail.loading import open_patiently
+from gradientmail.mailbox import Location, Mailbox, open_mailbox
+from gradientmail.protocol import keys
+from gradientmail.protocol.concurrency import each
+from gradientmail.protocol.records import Claim, Lease, Marker
+from gradientmail.protocol.run import Run
+from gradientmail.protocol.sealing import Document, unpack
+
+_DOCUMENTS: Mapping[Kind, type[Document]] = {"marker": Marker, "lease": Lease, "claim": Claim}
+# The most rounds in a row that are taken for lost, and not for one stray object far ahead.
+_LONGEST_HOLE = 100_000
+
+
+def verify(mailbox: Location, *, on_progress: OnProgress = None) -> Audit:
+    """Check every object's checksum and the chain of records, and replay every stored update.
+
+    It only reads, and the run may be live. Damage is reported in the result, and not raised.
+    """
+    return run_blocking(_verify(mailbox, on_progress))
+
+
+async def _verify(location: Location, on_progress: OnProgress) -> Audit:
+    store = open_mailbox(location)
+    mailbox = open_patiently(store)
+    try:
+        run = await Run.open(mailbox)
+    except CorruptObjectError as error:
+        return Audit(problems=(Problem(error.key, error.problem),))
+    except RunNotFoundError:
+        if await mailbox.get(keys.record(0)) is None:
+            raise
+        return Audit(problems=(Problem(keys.MANIFEST, MISSING),))
+    # The head comes before the listing, which then holds all that the head's record relies on.
+    head = await _head(run, store)
+    sizes = {entry.key: entry.size for entry in await list_all(store)}
+    kinds = {key: kind for key in sizes if (kind := kind_of(run, key))}
+    replay, fingerprint = Replay(run, head, kinds.keys()), Fingerprint(run)
+    await replay.read_chain(Meter(on_progress, "Reading records", head + 1))
+    meter = Meter(on_progress, "Replaying", len(replay.records))
+    complete = True
+    for fragment in range(run.fragments):
+        if replica := await replay.replay(fragment, meter):
+            await asyncio.to_thread(fingerprint.add, replica)
+        complete = complete and replica is not None
+    await _check_the_rest(run, replay, kinds, sizes, on_progress)
+    notes = list(_notes(head, kinds, sorted(sizes.keys() - kinds.keys())))
+    receipt = None
+    if not replay.problems and complete:
+        receipt = await issue(run, head, mapping_hash(fingerprint.hashes))
+    elif not replay.problems:
+        notes.append(f"The run swept round {head} during this audit, so there is no receipt.")
+    return Audit(
+        problems=tuple(Problem(*found) for found in sorted(replay.problems.items())),
+        receipt=receipt,
+        notes=tuple(notes),
+        objects=len(kinds),
+        size=sum(sizes[key] for key in kinds),
+        records=len(replay.records),
+        updates=sum(record.update is not None for record in replay.records.values()),
+        replayed=replay.replayed,
+    )
+
+
+async def _head(run: Run, store: Mailbox) -> int:
+    """The newest round that anything in the store shows to be decided, across holes in the log."""
+    head = await run.head()
+    pins = [keys.parse_pin(entry.key) for entry in await run.mailbox.list(keys.PINS)]
+    rounds = [pin[0] for pin in pins if pin]
+    for entry in await list_all(store, "log/"):
+        if kind_of(run, entry.key) == "record":
+            rounds.append(keys.ordinal(entry.key) or 0)
+    for round in sorted(rounds):
+        if head < round <= head + _LONGEST_HOLE:
+            head = round
+    return head
+
+
+async def _check_the_rest(
+    run: Run,
+    replay: Replay,
+    kinds: Mapping[str, Kind],
+    sizes: Mapping[str, int],
+    on_progress: OnProgress,
+) -> None:
+    """Check what the replay did not read. A live run may delete any of it meanwhile."""
+    limit = max(
+        layout.part_limit(index, 1 + MAX_SLOTS)
+        for layout in run.layouts
+        for index in range(len(layout.parts))
+    )
+
+    async def check(key: str) -> None:
+        try:
+            if kinds[key] == "record":
+                await run.record(keys.ordinal(key) or 0)
+            elif kinds[key] in _DOCUMENTS:
+                await run.note(key, _DOCUMENTS[kinds[key]])
+            elif kinds[key] == "sign":
+                if sizes[key]:
+                    raise CorruptObjectError(key, "should be empty")
+            elif (data := await run.mailbox.get(key, limit, min(sizes[key], limit))) is not None:
+                await asyncio.to_thread(unpack, key, data)
+        except CorruptObjectError as error:
+            replay.note(error)
+        meter.advance()
+
+    read = {keys.MANIFEST, *map(keys.record, replay.records), *replay.checked}
+    rest = [key for key in kinds if stem_of(key) not in read]
+    meter = Meter(on_progress, "Checking the rest", len(rest))
+    await each(check, rest, 8)
+
+
+def _notes(head: int, kinds: Mapping[str, Kind], foreign: list[str]) -> Iterator[str]:
+    after = {kind for key, kind in kinds.items() if keys.ordinal(key) == head + 1}
+    if "update" in after and "record" not in after:
+        yield (
+            f"Round {head + 1} has an update and no record: it is being closed, its closer"
+            " stopped, or the end of the log was deleted."
+        )
+    if foreign := [key for key in foreign if not key.startswith("probes/")]:
+        yield (
+            f"Not the run's, and not checked: {counted(len(foreign), 'object')}, such as"
+            f" {foreign[0]!r}."
+        )

@@ -1,0 +1,110 @@
+"""Saying in words what is wrong with a run."""
+
+import statistics
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import pairwise
+
+from gradientmail.display import counted, duration
+from gradientmail.errors import MissingPluginError
+from gradientmail.inspection._learners import LearnerStatus, Sighting
+from gradientmail.protocol.records import RoundRecord
+from gradientmail.protocol.run import Run
+from gradientmail.rounds.advice import advise
+
+_SHORTEST_STALL, _STALL_CYCLES = 30.0, 3
+_STARVED_CYCLES, _STARVED_SHARE = 4, 0.5
+
+
+def round_seconds(records: Sequence[RoundRecord]) -> float | None:
+    """The usual time between rounds. Rounds come in bursts, so it is taken over whole cycles."""
+    span = len({record.fragment for record in records})
+    pairs = list(zip(records, records[span:], strict=False)) or list(pairwise(records))
+    gaps = [(b.elapsed - a.elapsed) / (b.round - a.round) for a, b in pairs]
+    return statistics.median(gaps) if gaps else None
+
+
+def about_the_run(
+    run: Run,
+    records: Sequence[RoundRecord],
+    seen: Mapping[str, Sighting],
+    quiet: float,
+    interval: float | None,
+) -> Iterator[str]:
+    """What is wrong with a run that has been ``quiet`` for so many seconds."""
+    fresh = [one for one in seen.values() if one.fresh]
+    training = [one for one in fresh if one.lease.state == "training"]
+    sync_every = run.manifest.settings["sync_every"]
+    if training and not any(one.key.closes for one in fresh):
+        yield (
+            "No live node closes rounds, so nothing can be committed. Start a Session, or"
+            " `gradientmail serve`."
+        )
+    elif training:
+        paces = [one.lease.pace.step for one in training if one.lease.pace.step]
+        cycle = max(_cycle(run, records), sync_every * min(paces, default=0.0))
+        # A run that was resumed a moment ago has not stalled for the time that it lay still.
+        waited = min(quiet, max(one.uptime for one in training))
+        if waited > max(_SHORTEST_STALL, _STALL_CYCLES * cycle):
+            yield (
+                f"The run has stalled: nothing was committed for {duration(waited)}, though"
+                f" {counted(len(training), 'learner')} should be training. Look at their logs, and"
+                " check that they can upload."
+            )
+    if interval and interval > 2 * sync_every:
+        yield (
+            f"Fragments are committed every {interval:,.0f} steps, not every {sync_every:,}: rounds"
+            " take longer than the steps between them. Raise sync_every, or use a smaller codec."
+        )
+    for record in records:
+        if record.reset_to is not None:
+            yield (
+                f"Round {record.round} took fragment {record.fragment} back to version"
+                f" {record.reset_to}, because later ones were lost. Run `gradientmail verify`."
+            )
+
+
+def about_a_learner(
+    run: Run, records: Sequence[RoundRecord], status: LearnerStatus, seen: Sighting | None
+) -> Iterator[str]:
+    """What is wrong with one learner."""
+    name, cycle = repr(status.learner), _cycle(run, records)
+    if status.rejections:
+        reason = max(status.rejections, key=status.rejections.__getitem__)
+        count = counted(sum(status.rejections.values()), "delta")
+        yield f"{name} had {count} rejected: {reason.rstrip('.')}."
+    if seen is None:
+        return
+    if status.state == "silent":
+        yield (
+            f"{name} has not renewed its lease for {duration(seen.silence)} (by {seen.evidence})."
+            " It has crashed, or is cut off from the store."
+        )
+    elif status.state == "idle":
+        yield f"{name} is connected, but has stopped taking steps. Its training loop may hang."
+    elif status.state == "training" and cycle:
+        # The same measure as a node's own warning: two uploads share the link.
+        seconds, gap = (status.upload_seconds or 0.0) / 2, cycle / run.fragments
+        if seconds > max(gap, 1.0):
+            yield (
+                f"The link of {name} is too slow for the codec: a delta takes"
+                f" {duration(2 * seconds)} to upload, and a round comes every {duration(gap)}."
+                f" {_advice(run, seconds / gap)}"
+            ).rstrip()
+        observed = min(seen.uptime, records[-1].elapsed - records[0].elapsed)
+        # A slow device is not starved, until it has had the time for a few steps.
+        if observed >= _STARVED_CYCLES * max(cycle, status.step_seconds or 0.0) and status.steps:
+            share = status.committed_share
+            if status.round_share == 0 or (share is not None and share < _STARVED_SHARE):
+                found = f"only {share:.0%} of its steps are" if share else "none of its work is"
+                yield f"{name} is starved: {found} being committed. Check its link and its log."
+
+
+def _cycle(run: Run, records: Sequence[RoundRecord]) -> float:
+    return (round_seconds(records) or 0.0) * run.fragments
+
+
+def _advice(run: Run, overload: float) -> str:
+    try:
+        return advise(run.manifest.settings["codec"], run.manifest.settings["sync_every"], overload)
+    except MissingPluginError:
+        return ""

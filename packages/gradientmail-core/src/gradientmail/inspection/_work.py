@@ -1,0 +1,65 @@
+"""What the longer jobs share: their progress, their choice of round, and their output files."""
+
+import contextlib
+import os
+import secrets
+from collections.abc import Awaitable, Callable, Iterator
+from pathlib import Path
+from typing import BinaryIO, TypeAlias, TypeVar
+
+from gradientmail.errors import ConfigurationError, RunNotFoundError
+from gradientmail.protocol.checkpoints import resolve
+from gradientmail.protocol.run import Run
+
+T = TypeVar("T")
+
+OnProgress: TypeAlias = Callable[[str, int, int], None] | None
+FilePath: TypeAlias = str | os.PathLike[str]
+
+_ATTEMPTS = 3
+
+
+class Meter:
+    """Counts one task's progress for the caller."""
+
+    def __init__(self, on_progress: OnProgress, task: str, total: int) -> None:
+        self._on_progress, self._task, self._done, self._total = on_progress, task, 0, total
+        self.advance(0)
+
+    def advance(self, amount: int = 1) -> None:
+        """Note that some more is done."""
+        self._done += amount
+        if self._on_progress:
+            self._on_progress(self._task, self._done, self._total)
+
+
+async def at_round(run: Run, round: int | str | None, work: Callable[[int], Awaitable[T]]) -> T:
+    """``work`` on a round. For the newest, it starts again if a live run sweeps that meanwhile."""
+    if round is not None:
+        return await work(await resolve(run, round, await run.head()))
+    for _ in range(_ATTEMPTS - 1):
+        with contextlib.suppress(RunNotFoundError):
+            return await work(await run.head())
+    return await work(await run.head())
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """A file that takes the place of ``path`` only once it is complete."""
+    if path.is_dir():
+        raise ConfigurationError(f"{path} is a folder. Name a file to write.")
+    draft = path.with_name(f".{secrets.token_hex(8)}.draft")
+    try:
+        with draft.open("xb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    except OSError as error:
+        raise ConfigurationError(
+            f"Cannot write {path}: {error.strerror}. Name a file in a folder that exists, can be"
+            " written and has room."
+        ) from error
+    finally:
+        with contextlib.suppress(OSError):
+            draft.unlink()
