@@ -147,7 +147,7 @@ async def _check_target(run: Run, mailbox: PatientMailbox) -> None:
         raise ConfigurationError(
             f"{mailbox.url} is not empty: it holds {found[0]!r}. Fork into an empty location."
         )
-    if inner.startswith(outer):
+    if inner.startswith(outer) and not run.mailbox.url.endswith("://"):
         raise ConfigurationError(
             f"{mailbox.url} lies inside the run that it would fork. Use a location beside it."
         )

@@ -112,12 +112,18 @@ async def _litter(run: Run, history: History, fragment: int, head: int) -> list[
 async def _prove(
     run: Run, history: History, fragment: int, head: int, doomed: Sequence[Entry]
 ) -> None:
-    """Raise unless the newest version can be rebuilt without the older generation of keyframes."""
-    if not any(keys.parse_keyframe(entry.key) for entry in doomed):
+    """Raise unless the newest version can be rebuilt without anything that is ``doomed``."""
+    oldest = 0
+    for entry in doomed:
+        kind, number = kind_of(run, entry.key), keys.ordinal(entry.key) or 0
+        if kind in ("keyframe", "update"):
+            oldest = max(
+                oldest, run.version_at(fragment, number) if kind == "update" else number + 1
+            )
+    if not oldest:
         return
     newest = run.version_at(fragment, head)
-    floor = max(theta.version for theta in await run.keyframes(fragment) if theta.version <= newest)
-    if (replica := await history.keyframe(fragment, floor, newest)) is None:
-        raise CorruptObjectError(keys.folder("keyframes", fragment), "holds a stray keyframe")
+    if (replica := await history.keyframe(fragment, oldest, newest)) is None:
+        raise CorruptObjectError(keys.folder("keyframes", fragment), "holds no keyframe")
     while replica.version < newest:
         replica = await history.successor(replica)

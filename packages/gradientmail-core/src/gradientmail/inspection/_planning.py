@@ -17,7 +17,7 @@ _HEADROOM = 2
 # Past this interval, top-k is the smaller evil.
 _LONGEST_INTERVAL = 500
 # For each round: requests that wait for each other, each node's polls, and the closer's own.
-_HOPS, _POLLS, _CLOSING = 8, 8, 8
+_HOPS, _POLLS, _CLOSING = 8, 4, 8
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -131,6 +131,8 @@ class Replay(History):
         if (floor := await sweep_floor(run, self, fragment, head)) is None:
             floor = await self._lost_keyframe(fragment, frames, absent)
         bases, stretches = {floor}, [range(floor + 1, run.version_at(fragment, head) + 1)]
+        # A checkpoint's own keyframe may have come since the listing, and freed the one before.
+        frames = [theta.version for theta in await run.keyframes(fragment)]
         for kept in await checkpoints(run, self._head):
             if (version := run.version_at(fragment, kept.round)) < floor:
                 if (base := max((f for f in frames if f <= version), default=None)) is None:

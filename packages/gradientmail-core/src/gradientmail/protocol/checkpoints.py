@@ -88,15 +88,20 @@ async def replica_at(run: Run, fragment: int, round: int) -> Replica:
         RunNotFoundError: It has been swept. The message says which rounds remain.
     """
     history, version = History(run), run.version_at(fragment, round)
+    damage = CorruptObjectError(
+        keys.folder("updates", fragment), f"is missing something that round {round} needs"
+    )
     try:
         if replica := await history.rebuild(fragment, version):
             return replica
     except CorruptObjectError as error:
-        floor = await sweep_floor(run, history, fragment, await run.head(round))
-        if error.problem not in ("is missing", "holds no keyframe") or version >= (floor or 0):
+        if error.problem not in ("is missing", "holds no keyframe"):
             raise
+        damage = error
     head = await run.head(round)
     floors = [await sweep_floor(run, history, index, head) for index in range(run.fragments)]
+    if version >= (floors[fragment] or 0):
+        raise damage
     first = max(0, *(run.round_of(index, floor or 0) for index, floor in enumerate(floors)))
     kept = [one for one in await checkpoints(run, head) if one.round < first and one.round != round]
     raise RunNotFoundError(

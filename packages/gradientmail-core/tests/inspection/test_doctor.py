@@ -1,0 +1,86 @@
+import asyncio
+
+import pytest
+
+from gradientmail import inspection
+from gradientmail.errors import ConfigurationError, MailboxError
+from gradientmail.inspection._planning import plans
+from gradientmail.mailbox.memory import MemoryMailbox
+from support.runs import contents
+
+
+class Racy(MemoryMailbox):
+    """Checks and then writes, which only a race can tell from create-once."""
+
+    async def create(self, key, data):
+        if await self.get(key) is not None:
+            return False
+        await asyncio.sleep(0)
+        await self.put(key, data)
+        return True
+
+
+class Overwriting(MemoryMailbox):
+    async def create(self, key, data):
+        await self.put(key, data)
+        return True
+
+
+class ReadOnly(MemoryMailbox):
+    async def put(self, key, data):
+        raise MailboxError("Access denied.")
+
+
+class Slow(MemoryMailbox):
+    async def put(self, key, data):
+        await asyncio.sleep(len(data) / 400_000)
+        await super().put(key, data)
+
+
+def test_a_sound_store_passes_and_its_run_is_left_as_it_was(whole):
+    before, found = contents(whole), inspection.doctor(whole)
+
+    details = {check.name: check.detail for check in found.checks}
+    assert found.ok and found.plans == () and contents(whole) == before
+    assert "holds a run" in details["reading"] and "int4" in details["plugin core"]
+
+
+@pytest.mark.parametrize(
+    ("store", "check", "words"),
+    [
+        (Racy, "create-once", "two racing writers"),
+        (Overwriting, "create-once", "ignores create-once"),
+        (ReadOnly, "writing", "Access denied"),
+    ],
+)
+def test_an_unfit_store_fails_the_check_that_it_should(store, check, words):
+    found = inspection.doctor(mailbox := store())
+    assert not found.ok and contents(mailbox) == {}
+    assert found.checks[-1].name == check and words in found.checks[-1].detail
+
+
+def test_a_scheme_without_a_plugin_is_a_failed_check():
+    assert "No installed plugin" in inspection.doctor("unheard://of").checks[-1].detail
+
+
+def test_it_measures_a_slow_uplink_and_suggests_what_fits():
+    found = inspection.doctor(Slow(), parameters=100_000_000, step_seconds=1)
+    # Four streams of 400 kB/s each. A busy machine can only make them slower.
+    assert 800_000 < found.link.upload <= 1_600_000 < found.link.download
+    assert [plan.codec for plan in found.plans if plan.suggested] == ["int4"]
+
+
+@pytest.mark.parametrize(
+    ("speed", "codec"),
+    [(1e9, "fp32"), (25e6, "bf16"), (15e6, "int8"), (2e6, "int4"), (1e5, "topk")],
+)
+def test_a_slower_link_gets_a_smaller_codec_whose_transfers_fit(speed, codec):
+    link = inspection.Link(latency=0.02, upload=speed, download=speed)
+    (plan,) = [plan for plan in plans(link, 100_000_000, 1.0, 4) if plan.suggested]
+    assert plan.codec == codec
+    assert (plan.uploaded_per_day + plan.downloaded_per_day) / speed <= 86_400 / 2
+
+
+def test_a_suggestion_needs_both_figures():
+    with pytest.raises(ConfigurationError, match="Give both"):
+        inspection.doctor(MemoryMailbox(), parameters=1000)

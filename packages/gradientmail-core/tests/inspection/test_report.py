@@ -1,0 +1,73 @@
+from html.parser import HTMLParser
+
+import pytest
+
+from gradientmail import inspection
+from gradientmail.errors import ConfigurationError
+from gradientmail.mailbox.memory import MemoryMailbox
+from gradientmail.protocol.records import Rejection
+from gradientmail.testing.faults import FaultyMailbox
+from support.histories import entry, scripted
+
+
+class Page(HTMLParser):
+    def __init__(self, mailbox, folder, **options):
+        super().__init__()
+        self.result = inspection.report(mailbox, folder / "page.html", **options)
+        self.tags, self.attributes, self.text = set(), set(), ""
+        self.feed((folder / "page.html").read_text(encoding="utf-8"))
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.add(tag)
+        self.attributes.update(name for name, _ in attributes)
+
+    def handle_data(self, data):
+        self.text += data
+
+
+def test_the_page_draws_what_the_records_hold(tmp_path):
+    both = (entry("a", 30, loss=1.0, weight=3.0), entry("b", 10, loss=5.0, norm=5.0))
+    page = Page(scripted(MemoryMailbox(), 50, lambda round: {"participants": both}), tmp_path)
+
+    for end in ("a: 1", "b: 5", "all: 2", "merged: 0.5", "agreement: 0.25", "all deltas: 2 kB"):
+        assert f"{end} at the end" in page.text
+    assert "100 kB of deltas and 50 kB of updates" in page.text
+    assert "Drawn from every record" in page.text
+
+
+def test_names_and_reasons_stay_text_and_nothing_is_fetched(tmp_path):
+    name, reason = '"><script>a</script>\x1b', "<img src=x>"
+    refused = Rejection(learner=name, incarnation=1, sequence=1, reason=reason)
+    fields = {"participants": (entry(name),), "rejected": (refused,)}
+    page = Page(scripted(MemoryMailbox("<b>"), 3, lambda round: fields), tmp_path)
+
+    assert not page.tags & {"script", "img", "b", "link"}
+    assert not page.attributes & {"src", "href"}
+    assert '"><script>a</script>\\x1b' in page.text and reason in page.text
+
+
+def test_a_long_run_is_sampled_into_a_small_page_unless_every_round_is_wanted(tmp_path):
+    everyone = tuple(entry(f"n{n}") for n in range(3))
+    mailbox = scripted(MemoryMailbox(), 5000, lambda round: {"participants": everyone})
+    page = Page(counted := FaultyMailbox(mailbox), tmp_path)
+
+    assert counted.requests.total() < 4200 and page.result.size < 100_000
+    assert "of 5,000 records, evenly spread" in page.text and "15 MB of deltas" in page.text
+    assert Page(mailbox, tmp_path, every_round=True).result.records == 5000
+
+
+@pytest.mark.parametrize(
+    "losses", [[], [None], [0.0], [3.0, 3.0], [-1.0, -2.0], [1e-300, 1e90, 1.7e308], [0, 5e-324]]
+)
+def test_any_losses_can_be_drawn(losses, tmp_path):
+    def script(round):
+        return {"participants": (entry("a", loss=losses[round]),)}
+
+    page = Page(scripted(MemoryMailbox(), len(losses), script), tmp_path)
+    assert page.result.records == len(losses) and "Participation" in page.text
+
+
+def test_a_path_that_cannot_be_written_is_refused(whole, tmp_path):
+    for path, words in (tmp_path, "is a folder"), (tmp_path / "no" / "page.html", "Cannot write"):
+        with pytest.raises(ConfigurationError, match=words):
+            inspection.report(whole, path)

@@ -1,0 +1,143 @@
+import hashlib
+from concurrent.futures import ThreadPoolExecutor
+
+import msgspec
+import numpy as np
+import pytest
+
+from gradientmail import inspection
+from gradientmail.mailbox.memory import MemoryMailbox
+from gradientmail.protocol import keys
+from gradientmail.protocol.sealing import Part, pack, seal, unpack
+from support.histories import SWEEPING, lease, put, training
+from support.runs import contents, harmed, records
+
+
+def named(run):
+    audit = inspection.verify(run)
+    assert audit.ok == (audit.receipt is not None)
+    return {problem.name: problem.problem for problem in audit.problems}
+
+
+def stored(run, prefix):
+    return list(contents(run, prefix))
+
+
+def test_a_sound_run_is_replayed_in_full_and_gets_a_receipt(whole):
+    audit, log = inspection.verify(whole), records(whole)
+
+    assert (audit.problems, audit.notes) == ((), ())
+    assert audit.replayed == audit.updates == len(stored(whole, "updates/")) >= 20
+    assert (audit.records, audit.objects) == (len(log), len(contents(whole)))
+    for key, found in {
+        keys.MANIFEST: audit.receipt.manifest,
+        keys.record(log[-1].round): audit.receipt.record,
+    }.items():
+        assert found == hashlib.sha256((whole / key).read_bytes()).hexdigest()
+
+
+def test_what_a_sweep_took_is_no_fault_but_is_not_counted_as_replayed(swept):
+    audit = inspection.verify(swept)
+    assert audit.ok and 0 < audit.replayed == len(stored(swept, "updates/")) < audit.updates
+
+
+KINDS = ["manifest", "log/", "keyframes/", "updates/", "deltas/", "open/", "board/", "learners/"]
+
+
+@pytest.mark.parametrize("prefix", KINDS)
+def test_a_flipped_bit_in_each_kind_of_object_is_named(whole, prefix):
+    delta = keys.part(keys.DeltaKey("crashed", 1, 1, 0, 40, 44).stem, 0)
+    put(whole, delta, pack(delta, Part({"0/values": np.ones(9, np.float32)})))
+    lease(whole, "crashed")
+    found = [(key, data) for key, data in contents(whole).items() if key.startswith(prefix)]
+    assert named(whole) == {}
+
+    for key, data in dict([found[0], found[len(found) // 2], found[-1]]).items():
+        for position in 3, 70, len(data) - 5:
+            flipped = bytearray(data)
+            flipped[position] ^= 4
+            (whole / key).write_bytes(flipped)
+            assert list(named(whole)) == [key], position
+        (whole / key).write_bytes(data)
+
+
+def test_every_damaged_object_is_named_and_not_just_the_first(whole):
+    harm = [*stored(whole, "updates/0000/")[:3], keys.record(9)]
+    for key in harm:
+        (whole / key).write_bytes(harmed((whole / key).read_bytes(), "truncated"))
+    assert sorted(named(whole)) == sorted(harm)
+
+
+def test_each_missing_update_is_named(whole, swept):
+    for run in whole, swept:
+        for key, data in contents(run, "updates/0001/").items():
+            (run / key).unlink()
+            assert named(run) == {key: "is missing"}
+            (run / key).write_bytes(data)
+
+
+@pytest.mark.parametrize("rounds", [[0], [8], [3, 4, 5, 6], [17, 18]])
+def test_missing_records_are_named(whole, rounds):
+    for round in rounds:
+        (whole / keys.record(round)).unlink()
+    assert named(whole) == {keys.record(round): "is missing" for round in rounds}
+
+
+def test_a_missing_manifest_or_first_keyframe_is_named(whole):
+    for key in stored(whole, "keyframes/0000/")[0], keys.MANIFEST:
+        (whole / key).unlink()
+        assert named(whole) == {key: "is missing"}
+
+
+def test_a_checkpoint_that_lost_its_keyframe_is_named(swept):
+    for key in stored(swept, "keyframes/0001/"):
+        if keys.ordinal(key) <= 8:
+            (swept / key).unlink()
+    assert "checkpoint at round 15" in named(swept)["keyframes/0001/"]
+
+
+def test_a_lost_end_of_the_log_gets_a_note_and_is_proven_by_a_pin(whole):
+    log = records(whole)
+    last = max(record.round for record in log if record.update)
+    inspection.pin(whole, "end", round=last)
+    for record in log[last:]:
+        (whole / keys.record(record.round)).unlink()
+    assert named(whole) == {keys.record(last): "is missing"}
+    next((whole / "pins").iterdir()).unlink()
+    assert "the end of the log was deleted" in inspection.verify(whole).notes[0]
+
+
+@pytest.mark.parametrize("prefix", ["log/", "updates/0000/"])
+def test_objects_that_changed_places_are_named(whole, prefix):
+    (first, one), (second, other) = list(contents(whole, prefix).items())[4:6]
+    put(whole, first, other), put(whole, second, one)
+    assert list(named(whole)) == [first, second]
+
+
+def test_a_record_with_a_new_checksum_breaks_the_chain(whole):
+    key = keys.record(6)
+    put(whole, key, seal(key, msgspec.structs.replace(records(whole)[6], closer="other"))[1])
+    assert named(whole) == {key: f"is not what {keys.record(7)} continues from"}
+
+
+def test_an_update_with_a_new_checksum_fails_its_replay(swept):
+    key, data = contents(swept, "updates/0000/").popitem()
+    doubled = {name: 2 * array + 1 for name, array in unpack(key, data).arrays.items()}
+    put(swept, key, pack(key, Part(doubled)))
+    assert named(swept) == {keys.record(keys.ordinal(key)): "does not replay to its digest"}
+
+
+def test_other_peoples_files_are_mentioned_and_left_alone(whole):
+    put(whole, "log/notes.txt", b"mine")
+    audit = inspection.verify(whole)
+    assert audit.ok and "log/notes.txt" in audit.notes[0]
+
+
+def test_a_run_that_sweeps_while_it_is_audited_shows_no_fault():
+    with training(mailbox := MemoryMailbox(), retention=SWEEPING) as step:
+        with ThreadPoolExecutor() as pool:
+            stepping, audits = pool.submit(step, 120), [inspection.verify(mailbox)]
+            while not stepping.done():
+                audits.append(inspection.verify(mailbox))
+        stepping.result()
+    assert [audit.problems for audit in audits if not audit.ok] == []
