@@ -23,7 +23,7 @@ def test_a_wrong_bucket_is_named(s3_url):
 
 def test_a_wrong_key_is_refused_and_not_shown(minio_url, monkeypatch, caplog):
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "the-wrong-secret")
-    with pytest.raises(gm.GradientMailError, match="(?i)key") as caught:
+    with pytest.raises(gm.GradientMailError, match=r"(?i)key") as caught:
         join(model(), minio_url)
 
     assert "the-wrong-secret" not in f"{caught.getrepr(chain=True, style='native')}{caplog.text}"

@@ -1,4 +1,5 @@
 import asyncio
+import functools
 import gc
 import logging
 import os
@@ -122,15 +123,17 @@ class World:
 
 
 def simulated(test):
-    def run():
-        SimulatedLoop(0).run(test())
+    @functools.wraps(test)
+    def run(**arguments):
+        SimulatedLoop(0).run(test(**arguments))
 
     return run
 
 
+@pytest.mark.parametrize("settings", [{}, {"fragments": 1, "sync_every": 10}], ids=str)
 @simulated
-async def test_a_slow_device_is_in_nearly_every_round_and_sets_no_pace():
-    world = World()
+async def test_a_slow_device_is_in_nearly_every_round_and_sets_no_pace(settings):
+    world = World(**settings)
     world.start("fast"), world.start("slow", step=0.4)
     await asyncio.sleep(100)
 

@@ -10,13 +10,13 @@ from support.runs import POLL, as_bytes, in_parallel, loaded, records
 @pytest.mark.parametrize("name", ["torch", "mlx"])
 def test_a_node_on_another_backend_shares_a_history_with_numpy(name, codec):
     pytest.importorskip(name)
-    mailbox, damage = MemoryMailbox(), []
+    mailbox, events = MemoryMailbox(), []
     algorithm = gm.DiLoCo(sync_every=2, fragments=1, overlap_steps=0, codec=codec, merge="rda")
     models = {backend: {"w": np.zeros(70_001, np.float32)} for backend in ("numpy", name)}
     sessions = {
         backend: gm.Session(
             model, mailbox=mailbox, algorithm=algorithm, backend=backend, learner_id=backend,
-            poll_interval=POLL, on_event=lambda e: isinstance(e, gm.events.DamageFound) and damage.append(e),
+            poll_interval=POLL, on_event=events.append,
         )
         for backend, model in models.items()
     }  # fmt: skip
@@ -36,4 +36,4 @@ def test_a_node_on_another_backend_shares_a_history_with_numpy(name, codec):
         == as_bytes(models["numpy"])
         == as_bytes(loaded(mailbox, models[name]))
     )
-    assert not damage
+    assert not any(isinstance(event, gm.events.DamageFound) for event in events)

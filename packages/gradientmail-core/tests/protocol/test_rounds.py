@@ -89,6 +89,11 @@ def test_only_what_dwarfs_both_peers_and_history_is_suspect():
     assert screening.suspects([1e-6, 1], scale=1) == screening.suspects([0, 1], scale=0) == {}
 
 
+def test_handing_over_between_closers_cannot_become_the_bottleneck():
+    assert timing.record_poll_delay(open_for=0, next_for=0, latency=3, gap=0.3) > 2
+    assert timing.record_poll_delay(open_for=20, next_for=0, latency=3, gap=0.3) < 0.1
+
+
 def test_a_cycle_has_exactly_sync_every_steps():
     assert [timing.steps_before(round, 10, 4) for round in range(8)] == [2, 3, 2, 3] * 2
 

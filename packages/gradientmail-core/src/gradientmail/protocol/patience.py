@@ -2,8 +2,8 @@
 
 import asyncio
 import functools
-from collections.abc import Awaitable, Callable, Sequence
-from typing import TypeVar
+from collections.abc import Callable, Coroutine, Sequence
+from typing import Any, TypeVar
 
 from gradientmail.clock import Clock
 from gradientmail.errors import MailboxUnavailableError
@@ -13,7 +13,9 @@ from gradientmail.mailbox import Data, Entry, Mailbox
 T = TypeVar("T")
 
 _FIRST_TIMEOUT = 5.0
-_SLOWEST_BYTES_PER_SECOND = 16_000
+# The time that a transfer gets at first. Slower links earn more.
+_SECONDS_PER_BYTE = 1 / 32_000
+_LARGE = 1 << 16
 _LONGEST_PAUSE = 2.0
 
 
@@ -30,6 +32,8 @@ class PatientMailbox(Mailbox):
         self.deadline = deadline
         self._inner, self._clock, self._emit = inner, clock, emit
         self._down_since: float | None = None
+        self._answered_at = clock.now()
+        self._seconds_per_byte = _SECONDS_PER_BYTE
 
     @property
     def url(self) -> str:
@@ -68,35 +72,55 @@ class PatientMailbox(Mailbox):
             await self._clock.sleep(0.1)
         return data
 
-    async def _ask(self, request: Callable[[], Awaitable[T]], size: int = 0) -> T:
-        transfer = size / _SLOWEST_BYTES_PER_SECOND
-        timeout, pause, waited = min(_FIRST_TIMEOUT, self.deadline) + transfer, 0.05, 0.0
-        while True:
-            began = self._clock.now()
-            try:
-                async with asyncio.timeout(timeout):
-                    answer = await request()
-            except MailboxUnavailableError as error:
-                problem = str(error)
-            except TimeoutError:
-                problem = f"No answer came in {timeout:.0f} s."
-            else:
-                if self._down_since is not None:
-                    self._emit(StoreRecovered(self.url, self._clock.now() - self._down_since))
-                    self._down_since = None
-                return answer
-            # Capped, so that the time for which this process was suspended does not count.
-            spent = min(self._clock.now() - began, timeout)
-            waited += spent + pause
-            if waited >= self.deadline:
-                raise MailboxUnavailableError(
-                    f"{self.url} has not answered for {waited:.0f} s. {problem} Check the address"
-                    " and the network, or allow more time in Options."
+    async def _ask(self, request: Callable[[], Coroutine[Any, Any, T]], size: int = 0) -> T:
+        """An attempt that takes too long is joined by another, not ended: it may be progressing."""
+        transfer, began = size * self._seconds_per_byte, self._clock.now()
+        timeout, pause, waited = _FIRST_TIMEOUT + transfer, 0.05, 0.0
+        attempts: list[asyncio.Task[T]] = []
+        try:
+            while True:
+                attempts.append(asyncio.create_task(request()))
+                allowed, since = min(timeout, self.deadline + transfer - waited), self._clock.now()
+                await asyncio.wait(attempts, timeout=allowed, return_when=asyncio.FIRST_COMPLETED)
+                # Capped, so that the time for which this process was suspended does not count.
+                waited += min(self._clock.now() - since, allowed)
+                if (finished := next((task for task in attempts if task.done()), None)) is None:
+                    problem = f"No answer came in {allowed:.0f} s."
+                    timeout = min(2 * timeout, 4 * (_FIRST_TIMEOUT + transfer))
+                else:
+                    attempts.remove(finished)
+                    try:
+                        answer = finished.result()
+                    except MailboxUnavailableError as error:
+                        problem = str(error)
+                    else:
+                        self._answered(size, self._clock.now() - began)
+                        return answer
+                    await self._clock.sleep(pause)
+                    waited, pause = waited + pause, min(2 * pause, _LONGEST_PAUSE)
+                self._failed(
+                    problem, waited, waited >= self.deadline + (0 if finished else transfer)
                 )
-            if waited > 2 * _LONGEST_PAUSE and self._down_since is None:
-                self._down_since = self._clock.now() - waited
-                self._emit(StoreUnavailable(self.url, problem))
-            await self._clock.sleep(pause)
-            pause = min(2 * pause, _LONGEST_PAUSE)
-            longer = min(max(timeout, 2 * spent), 4 * (_FIRST_TIMEOUT + transfer))
-            timeout = min(longer, self.deadline - waited + transfer)
+        finally:
+            for attempt in attempts:
+                if not attempt.cancel() and not attempt.cancelled():
+                    attempt.exception()
+
+    def _answered(self, size: int, seconds: float) -> None:
+        self._answered_at = self._clock.now()
+        if self._down_since is not None:
+            self._emit(StoreRecovered(self.url, self._answered_at - self._down_since))
+            self._down_since = None
+        elif size > _LARGE:
+            self._seconds_per_byte = max(3 * seconds / size, _SECONDS_PER_BYTE)
+
+    def _failed(self, problem: str, waited: float, for_good: bool) -> None:
+        if for_good:
+            raise MailboxUnavailableError(
+                f"{self.url} has not answered for {waited:.0f} s. {problem} Check the address and"
+                " the network, or allow more time in Options."
+            )
+        silence = min(waited, self._clock.now() - self._answered_at)
+        if silence > _FIRST_TIMEOUT and self._down_since is None:
+            self._down_since = self._clock.now() - silence
+            self._emit(StoreUnavailable(self.url, problem))

@@ -19,7 +19,7 @@ class Pace(Struct, frozen=True, kw_only=True):
     Attributes:
         step: One training step.
         upload: The upload of one delta.
-        lag: From seeing a round open until its delta is stored.
+        lag: From seeing a round open until its delta is stored, if all goes well.
     """
 
     step: Amount = 0.0
@@ -142,7 +142,8 @@ class RoundRecord(Document, frozen=True, kw_only=True):
         scale: The recent norm of a healthy delta of this fragment, per step.
         steps: The steps committed to this fragment so far, over all learners.
         samples: Their samples.
-        elapsed: Seconds for which the run has been going, summed from closers' monotonic clocks.
+        seconds: How long the closer needed, from seeing the round open until it was ready.
+        elapsed: Seconds for which the run has been going, kept by the closers' monotonic clocks.
         time: The closer's wall clock, for display only.
     """
 
@@ -160,6 +161,7 @@ class RoundRecord(Document, frozen=True, kw_only=True):
     scale: Amount = 0.0
     steps: Count = 0
     samples: Count = 0
+    seconds: Amount = 0.0
     elapsed: Amount = 0.0
     time: float = 0.0
 

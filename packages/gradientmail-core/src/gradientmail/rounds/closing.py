@@ -2,16 +2,25 @@
 
 import statistics
 from collections.abc import Iterable, Set
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from gradientmail.protocol.records import Pace, RoundRecord
 from gradientmail.rounds.roster import Roster
 from gradientmail.rounds.timing import LONGEST_POLL
 
 _ABSENCES = 3
+_MEMORY = 256
 _SHORTEST_GRACE = 0.5
 _LONGEST_GRACE = 300.0
 _SHORTEST_PATIENCE = 3.0
+
+
+@dataclass
+class _Standing:
+    pace: Pace = field(default_factory=Pace)
+    absences: int = 0
+    on_time: bool = False
+    seen: int = 0
 
 
 class Standings:
@@ -19,22 +28,24 @@ class Standings:
 
     def __init__(self) -> None:
         self.typical = Pace()
-        self._paces: dict[str, Pace] = {}
-        self._absences: dict[str, int] = {}
+        self._known: dict[str, _Standing] = {}
 
     def observe(self, record: RoundRecord, training: Set[str]) -> None:
         """Take in the next record, read while ``training`` were live."""
-        present = {entry.learner: entry.pace for entry in record.participants if not entry.parting}
+        present = {entry.learner: entry for entry in record.participants if not entry.parting}
         if not present:
             return
-        self._paces = {name: pace for name, pace in self._paces.items() if name in training}
-        self._paces.update(present)
-        self._absences = {
-            name: self._absences.get(name, 0) + 1 for name in training if name not in present
-        }
+        for name in training - present.keys():
+            standing = self._known.setdefault(name, _Standing())
+            standing.absences += 1
+            standing.on_time, standing.seen = False, record.round
+        for name, entry in present.items():
+            self._known[name] = _Standing(entry.pace, 0, not entry.late, record.round)
+        # A choked link lets its lease lapse now and then, which must not wipe its slate.
+        self._known = {n: s for n, s in self._known.items() if s.seen > record.round - _MEMORY}
+        paces = [self._known[name].pace for name in training | present.keys()]
         self.typical = Pace(
-            upload=_median(pace.upload for pace in self._paces.values()),
-            lag=_median(pace.lag for pace in self._paces.values()),
+            upload=_median(pace.upload for pace in paces), lag=_median(pace.lag for pace in paces)
         )
 
     def punctual(self, learner: str, grace: float) -> bool:
@@ -42,13 +53,13 @@ class Standings:
 
         Each learner measures its own lag, so a laggard that speeds up is waited for again.
         """
-        absent = self._absences.get(learner, 0) >= _ABSENCES
-        return not absent and self._paces.get(learner, Pace()).lag <= self.typical.lag + grace
+        standing = self._known.get(learner, _Standing())
+        return standing.absences < _ABSENCES and standing.pace.lag <= self.typical.lag + grace
 
     def well_connected(self, learner: str) -> bool:
-        """Whether this learner's uploads are not much slower than is usual in the run."""
-        upload = self._paces.get(learner, Pace()).upload
-        return learner not in self._absences and upload <= 2.5 * self.typical.upload + 0.1
+        """Whether this learner was on time last round, with uploads not much slower than usual."""
+        standing = self._known.get(learner, _Standing())
+        return standing.on_time and standing.pace.upload <= 2.5 * self.typical.upload + 0.1
 
 
 def _median(values: Iterable[float]) -> float:

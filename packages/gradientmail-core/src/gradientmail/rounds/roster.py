@@ -9,6 +9,8 @@ from gradientmail.protocol.keys import LeaseKey
 # Of a lease's length: how often it is renewed, and the most silence one listing can witness.
 RENEWAL = 0.4
 _WITNESSED = 0.6
+# For how many lease lengths a node waits to have a damaged object restored.
+REPAIR_LEASES = 3
 _REMEMBERED = 4096
 
 

@@ -25,7 +25,26 @@ def poll_delay(elapsed: float, expected: float) -> float:
 
     Few requests go out while it is unlikely, more around its time, and fewer as it fails to come.
     """
-    delay = max(0.8 * expected - elapsed, expected / 6, (elapsed - expected) / 2)
+    return _bounded(max(0.9 * expected - elapsed, expected / 6, (elapsed - expected) / 2))
+
+
+def record_poll_delay(open_for: float, next_for: float, latency: float, gap: float) -> float:
+    """How long to wait before looking again for the next record.
+
+    Each record waits until its closer has seen the one before. So that these hand-overs cannot
+    become the bottleneck, they take a small part of the ``gap``, however late the rounds are.
+
+    Args:
+        open_for: Seconds since the round opened.
+        next_for: Seconds since the round before it was decided.
+        latency: Seconds that a closer usually needs.
+        gap: Seconds between rounds.
+    """
+    late = min(open_for - latency, next_for)
+    return _bounded(max(0.9 * latency - open_for, min(latency, gap) / 6, late / 2))
+
+
+def _bounded(delay: float) -> float:
     return min(max(delay, _SHORTEST_POLL), LONGEST_POLL)
 
 

@@ -28,6 +28,7 @@ class Account:
         anchor: The committed version that the model last applied.
         since: Where the work that is not yet committed begins.
         sent: Where the work in the outstanding delta ends, if there is one.
+        wanted_at: Since when a delta has been due, if one is.
         answered: The round that settled the last delta.
     """
 
@@ -35,6 +36,7 @@ class Account:
         self.anchor = anchor
         self.since = now
         self.sent: Mark | None = None
+        self.wanted_at: float | None = None
         self.answered = -1
         self._model = model
         self.copy_anchor()
@@ -49,10 +51,9 @@ class Account:
         weights, complete = self._model.read(self.anchor.layout)
         buffers = self._model.buffers(self.anchor.layout, unless=self.anchor.buffers)
         steps, samples = now.steps - self.since.steps, now.samples - self.since.samples
-        self.sent = now
-        return Draft(
-            self.anchor, weights, complete, buffers, steps, samples, loss, self.since.time, parting
-        )
+        times = (self.since.time, self.wanted_at or now.time)
+        self.sent, self.wanted_at = now, None
+        return Draft(self.anchor, weights, complete, buffers, steps, samples, loss, *times, parting)
 
     def apply(self, correction: Correction, now: Mark) -> None:
         """Bring the model to a newer commit."""

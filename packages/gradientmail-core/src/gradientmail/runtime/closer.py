@@ -2,14 +2,13 @@
 
 import math
 
-import msgspec
-
 from gradientmail.protocol import keys
 from gradientmail.rounds import closing
 from gradientmail.runtime.context import Context
 from gradientmail.runtime.inbox import Inbox
 from gradientmail.runtime.keeper import Keeper
-from gradientmail.runtime.log import Log, Opening
+from gradientmail.runtime.log import Log
+from gradientmail.runtime.openings import Opening
 from gradientmail.runtime.outbox import Outbox
 from gradientmail.runtime.presence import Presence
 from gradientmail.runtime.proposal import Proposal, propose, unchanged
@@ -44,9 +43,9 @@ class Closer:
         """Whether nothing remains to do for the rounds that this node has committed."""
         return all(round > self._context.desk.head for round in self._closing)
 
-    def tend(self, round: int) -> None:
+    def tend(self, round: int, opening: Opening) -> None:
         """Close a round that has opened, should that fall to this node."""
-        self._context.spawn(self._tend(round, self._log.openings[round]))
+        self._context.spawn(self._tend(round, opening))
 
     async def _tend(self, round: int, opening: Opening) -> None:
         context = self._context
@@ -80,6 +79,7 @@ class Closer:
             # Each proposal holds a whole replica until its turn in the log comes.
             await context.pulse.until(lambda: sum(r < round for r in self._closing) < _AT_ONCE)
             proposal = await propose(context, proposal, replica, inbox)
+        proposal = proposal.amended(seconds=context.now() - opening.at)
         await context.pulse.until(lambda: context.desk.head >= round - 1)
         if await self._was_decided(round, opening):
             self._log.accept(await self._log.insist(round))
@@ -121,22 +121,15 @@ class Closer:
             await self._log.insist(run.round_of(replica.layout.index, version)) if version else None
         )
         steps, samples = (then.steps, then.samples) if then else (0, 0)
-        record = msgspec.structs.replace(
-            blank.record, reset_to=version, steps=steps, samples=samples
-        )
-        return Proposal(record, replica)
+        return blank.amended(reset_to=version, steps=steps, samples=samples)
 
     async def _commit(self, proposal: Proposal) -> None:
         context, log, round = self._context, self._log, proposal.record.round
         before = log.recent.get(round - 1)
         if context.desk.head >= round:
             return
-        record = msgspec.structs.replace(
-            proposal.record,
-            previous=(before or context.run.manifest).checksum,
-            elapsed=(before.elapsed if before else 0.0) + context.now() - log.advanced_at,
-            time=context.clock.wall(),
-        )
+        previous, time = (before or context.run.manifest).checksum, context.clock.wall()
+        record = proposal.amended(previous=previous, elapsed=log.elapsed(), time=time).record
         self._replicas.offered[record.fragment] = proposal.replica
         stored, won = await context.run.commit(record)
         log.accept(stored)

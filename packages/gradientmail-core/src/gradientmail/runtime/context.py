@@ -65,7 +65,7 @@ class Context:
     Attributes:
         specs: The model's tensors. None on a node that only closes rounds.
         gap: The seconds between rounds.
-        latency: The seconds from a round's opening to its record.
+        latency: The seconds that closers have been needing for a round.
     """
 
     def __init__(self, setup: Setup, run: Run, incarnation: int, specs: Specs | None) -> None:

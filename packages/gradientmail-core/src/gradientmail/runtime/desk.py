@@ -29,6 +29,7 @@ class Draft:
         buffers: Those that differ from the anchor's.
         loss: Gives the latest loss, which may mean waiting for the device.
         begun: When the work in it began.
+        wanted_at: Since when a round has been waiting for it, with no earlier delta in the way.
     """
 
     anchor: Replica
@@ -39,6 +40,7 @@ class Draft:
     samples: int
     loss: Callable[[], float] | None
     begun: float
+    wanted_at: float
     parting: bool
 
 

@@ -52,20 +52,17 @@ class Inbox:
             if not tally.quorate(context.algorithm.quorum):
                 deadline = math.inf
             elif deadline == math.inf:
-                # On slow links, the time that the quorum took is the best hint at the rest.
-                deadline = now + max(context.grace(), min(now - opened_at, context.patience()))
+                # Until lags have been measured, the time that the quorum took is the best hint.
+                hint = (
+                    0.0 if context.standings.typical.lag or context.lag.value else now - opened_at
+                )
+                deadline = now + max(context.grace(), hint)
             if context.leaving and deadline < math.inf:
                 deadline = min(deadline, now + _LEAVERS_GRACE)
             if now >= deadline or (deadline < math.inf and tally.complete):
                 return
-            own, leaving = self._own(), context.leaving
             delay = context.poll_delay(now - opened_at, context.standings.typical.lag)
-            await context.pulse.until(
-                lambda own=own, leaving=leaving: (  # type: ignore[misc]
-                    self._own() is not own or context.leaving != leaving
-                ),
-                min(delay, deadline - now, context.options.lease_seconds / 5 + now - opened_at),
-            )
+            await self._pause(min(delay, deadline - now))
 
     def reject(self, key: keys.DeltaKey, reason: str, damaged: bool) -> None:
         """Leave a delta out, and say why in the record."""
@@ -86,6 +83,19 @@ class Inbox:
             for name, key in self.seen.items()
             if key in listed or key.until <= round or screening.settled(key, round, self._spent)
         ]
+
+    async def _pause(self, seconds: float) -> None:
+        """Wait, unless this node's own part in the round changes, or a peer comes or goes."""
+        context = self._context
+        own, leaving, members = self._own(), context.leaving, context.roster.members
+        await context.pulse.until(
+            lambda: (
+                self._own() is not own
+                or context.leaving != leaving
+                or context.roster.members != members
+            ),
+            seconds,
+        )
 
     def _own(self) -> Delta | None:
         """This node's delta. A leaver need not wait for its upload, as it is about to close."""

@@ -10,6 +10,7 @@ from gradientmail.runtime.closer import Closer
 from gradientmail.runtime.context import Context
 from gradientmail.runtime.keeper import Keeper
 from gradientmail.runtime.log import Log
+from gradientmail.runtime.openings import Openings
 from gradientmail.runtime.outbox import Outbox
 from gradientmail.runtime.presence import Presence
 from gradientmail.runtime.replicas import Replicas
@@ -22,7 +23,8 @@ class Node:
 
     def __init__(self, context: Context, framework: str) -> None:
         self.context = context
-        self.log = Log(context)
+        self.openings = Openings(context)
+        self.log = Log(context, self.openings)
         self.outbox = Outbox(context, self.log)
         self.replicas = Replicas(context, self.log, self.outbox)
         self._presence = Presence(context, framework)
@@ -31,7 +33,7 @@ class Node:
             context, self.log, self._presence, self.outbox, self.replicas, self._keeper
         )
         if context.options.closes_rounds:
-            self.log.on_open = self._closer.tend
+            self.openings.on_open = self._closer.tend
 
     async def start(self, founding: list[Replica]) -> None:
         """Load the newest commit, and then take a lease. Takes the founder's replicas over."""
@@ -39,6 +41,7 @@ class Node:
 
         async def start() -> None:
             await self.log.start()
+            self.openings.start()
             self.replicas.start(founding)
             founding.clear()
             await self.replicas.reach(context.desk.head)
@@ -133,7 +136,7 @@ class Node:
         closer = self._closer
         while await self.context.pulse.until(lambda: self._last_needed_round() > closer.claimed):
             closer.claimed = self._last_needed_round()
-            self.log.request(closer.claimed, parting=True)
+            self.openings.request(closer.claimed, parting=True)
 
     async def _expect_a_closer(self) -> None:
         context, outstanding = self.context, self.outbox.outstanding

@@ -92,11 +92,11 @@ class Outbox:
     async def _send(self, drafts: list[Draft]) -> None:
         # The draft comes in a list, so that this frame does not keep its arrays alive.
         context, fragment = self._context, drafts[0].anchor.layout.index
-        called_at = self._log.called_at[fragment]
+        wanted_at = drafts[0].wanted_at
         delta = self.outstanding[fragment] = await self._address(drafts.pop())
         context.pulse.notify()
         await context.pulse.unless(
-            lambda: self.outstanding.get(fragment) is not delta, self._deliver(delta, called_at)
+            lambda: self.outstanding.get(fragment) is not delta, self._deliver(delta, wanted_at)
         )
 
     async def _address(self, draft: Draft) -> Delta:
@@ -151,14 +151,15 @@ class Outbox:
         )
         return header, payload, work
 
-    async def _deliver(self, delta: Delta, called_at: float) -> None:
+    async def _deliver(self, delta: Delta, wanted_at: float) -> None:
         context, key, began = self._context, delta.key, self._context.now()
         first, *rest = delta.payload.parts
         parts = [Part(first.arrays, msgspec.json.encode(delta.header).decode()), *rest]
         await context.run.upload(key.stem, parts)
         seconds, delta.stored = context.now() - began, True
         context.upload.add(seconds)
-        context.lag.add(context.now() - called_at)
+        # A learner notices a round only at its next step.
+        context.lag.add(context.desk.step_seconds + context.now() - wanted_at)
         context.desk.uploading.discard(key.fragment)
         context.alert()
         size = delta.payload.size

@@ -5,6 +5,7 @@ import dataclasses
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Self
 
 import msgspec
 import numpy as np
@@ -32,6 +33,10 @@ class Proposal:
     record: RoundRecord
     replica: Replica
     litter: Sequence[str] = ()
+
+    def amended(self, **fields: object) -> Self:
+        """The same proposal, with these fields of its record replaced."""
+        return dataclasses.replace(self, record=msgspec.structs.replace(self.record, **fields))
 
 
 def unchanged(

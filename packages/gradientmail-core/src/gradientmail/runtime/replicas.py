@@ -6,6 +6,7 @@ from gradientmail.errors import CorruptObjectError
 from gradientmail.events import DamageFound
 from gradientmail.protocol import keys
 from gradientmail.protocol.replica import Replica
+from gradientmail.rounds.roster import REPAIR_LEASES
 from gradientmail.rounds.timing import Recent
 from gradientmail.runtime.context import Context
 from gradientmail.runtime.corrections import Correction, anchor_of
@@ -14,7 +15,6 @@ from gradientmail.runtime.log import Log
 from gradientmail.runtime.outbox import Outbox
 
 _AT_ONCE = 2
-_REPAIR_LEASES = 3
 
 
 class Replicas:
@@ -141,7 +141,7 @@ class Replicas:
                 context.emit(DamageFound(damage.key, damage.problem))
             # A keyframe weighs up to twice as many deltas as there are versions between two.
             upload = context.standings.typical.upload * keyframe_period(context, fragment)
-            if waited > _REPAIR_LEASES * context.options.lease_seconds + 2 * upload:
+            if waited > REPAIR_LEASES * context.options.lease_seconds + 2 * upload:
                 if held is None:
                     raise damage
                 self.lost[fragment] = damage

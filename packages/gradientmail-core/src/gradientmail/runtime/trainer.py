@@ -25,12 +25,16 @@ class Trainer:
 
     Attributes:
         shield: Entered around each change to the model, which a signal must not cut in two.
+        farewells: Run on the loop once the last work is committed, while the lease still stands.
+        dropped: The step count when a rejection last threw work away.
     """
 
     def __init__(self, host: Host, node: Node, model: Model) -> None:
         self.shield: Callable[[], AbstractContextManager[None]] = contextlib.nullcontext
-        self.desk = node.context.desk
-        self._host, self.node, self._model = host, node, model
+        self.farewells: list[Callable[[], Coroutine[Any, Any, None]]] = []
+        self.dropped = 0
+        self.desk, self.host = node.context.desk, host
+        self.node, self._model = node, model
         self._context, self._run = node.context, node.context.run
         self._algorithm = node.context.algorithm
         self._samples = 0
@@ -48,7 +52,7 @@ class Trainer:
 
     async def align(self) -> None:
         """Copy the run's weights into the model. This comes before the first step."""
-        anchors = await self._host.call(self.node.hand_over())
+        anchors = await self.host.call(self.node.hand_over())
         self.accounts = [Account(self._model, anchor, self._now()) for anchor in anchors]
 
     def count(self, samples: int, loss: Any) -> bool:
@@ -58,6 +62,42 @@ class Trainer:
         self._samples += samples
         self._loss = loss
         return desk.attention or desk.steps >= self._due
+
+    def credit(self, steps: int, samples: int) -> None:
+        """Count work at a moment when ``sync`` cannot follow."""
+        self.desk.steps += steps
+        self._samples += samples
+
+    @property
+    def due(self) -> bool:
+        """Whether the next ``count`` is already known to return True."""
+        return self.desk.attention or self.desk.steps + 1 >= self._due
+
+    @property
+    def settled(self) -> int:
+        """The steps that every fragment has committed, unless they were ``dropped``."""
+        return min(account.since.steps for account in self.accounts)
+
+    async def rest(self, until: Callable[[], object], flush: bool = False) -> None:
+        """Answer rounds without stepping. ``flush`` also opens them, until all work is settled."""
+        desk = self.desk
+        try:
+            while not until():
+                desk.waiting = True
+                # In lockstep nobody follows a round, but a learner at rest will never be due.
+                for round in sorted(desk.called):
+                    if round > self._called[round % len(self._called)]:
+                        self._enter(round)
+                self._exchange()
+                if flush and self.settled < desk.steps and self._round <= desk.head:
+                    self._enter(round := desk.head + 1)
+                    self.host.post(functools.partial(self.node.openings.request, round))
+                    self._exchange()
+                self.host.post(self._context.pulse.notify)
+                await self.host.call(self.node.wait(lambda: desk.attention or until(), None))
+        finally:
+            if desk.waiting:
+                desk.waiting, self._timed = False, self._now()
 
     async def sync(self) -> None:
         """Do what is due. This waits only for ``overlap_steps``."""
@@ -87,28 +127,30 @@ class Trainer:
                 self._exchange()
                 if not desk.owed:
                     break
-                self._host.post(context.pulse.notify)
+                self.host.post(context.pulse.notify)
                 await self._attend(deadline - context.now(), "this learner's last work")
             await self._within(deadline, node.finish_leaving())
             with self.shield():
                 await self.align()
+            for farewell in self.farewells:
+                await self._within(deadline, farewell())
         except BaseException:
             await self.abandon()
             raise
-        await self._host.call(node.stop(tidy_seconds=max(deadline - context.now(), 0)))
+        await self.host.call(node.stop(tidy_seconds=max(deadline - context.now(), 0)))
         context.emit(Left(self._run.mailbox.url, context.learner))
 
     async def wait_for(self, learners: int, timeout: float) -> int:
         """See ``Node.wait_for``. Waiting counts as progress, so the learner stays live."""
         self.desk.waiting = True
         try:
-            return await self._host.call(self.node.wait_for(learners, timeout))
+            return await self.host.call(self.node.wait_for(learners, timeout))
         finally:
             self.desk.waiting = False
 
     async def abandon(self) -> None:
         """Drop the lease and stop the node. Nothing more is published."""
-        await self._host.call(self.node.stop())
+        await self.host.call(self.node.stop())
 
     @contextlib.contextmanager
     def committed(self) -> Iterator[None]:
@@ -135,6 +177,10 @@ class Trainer:
                 self._check_due = desk.steps + self._algorithm.sync_every
             for fragment, account in enumerate(self.accounts):
                 if correction := desk.corrections.pop(fragment, None):
+                    if (outcome := correction.settlement) and not (
+                        outcome.committed or outcome.keep
+                    ):
+                        self.dropped = desk.steps
                     account.apply(correction, self._now())
             if self._leaving:
                 self._send_parting()
@@ -153,7 +199,7 @@ class Trainer:
             self.desk.error = failure or GradientMailError(
                 f"A step() broke off with {error!r}. Join again to go on from the last commit."
             )
-            self._host.post(functools.partial(self._context.fail, self.desk.error))
+            self.host.post(functools.partial(self._context.fail, self.desk.error))
             if failure is None:
                 self._model.check_unchanged()
             raise
@@ -174,7 +220,7 @@ class Trainer:
             if round > desk.head + self._context.in_flight:
                 return
             self._enter(round)
-            self._host.post(functools.partial(self.node.log.request, round))
+            self.host.post(functools.partial(self.node.openings.request, round))
 
     def _enter(self, round: int) -> None:
         self._called[round % len(self._called)] = round
@@ -196,7 +242,9 @@ class Trainer:
                 continue
             if desk.steps - account.since.steps < enough:
                 self._due = min(self._due, account.since.steps + enough)
-            elif len(desk.uploading) < _UPLOADS:
+                continue
+            account.wanted_at = account.wanted_at or self._context.now()
+            if len(desk.uploading) < _UPLOADS:
                 self._send(account)
 
     def _send_parting(self) -> None:
@@ -214,7 +262,7 @@ class Trainer:
         loss = None if self._loss is None else self._model.adapter.defer(self._loss)
         draft = account.draft(self._now(), loss, self._leaving)
         self.desk.uploading.add(account.anchor.layout.index)
-        self._host.post(functools.partial(self.node.outbox.send, draft))
+        self.host.post(functools.partial(self.node.outbox.send, draft))
 
     def _blocked(self) -> bool:
         for round, limit in list(self._limits.items()):
@@ -229,12 +277,12 @@ class Trainer:
         return False
 
     async def _attend(self, timeout: float, what: str) -> None:
-        if not await self._host.call(self.node.wait(lambda: self.desk.attention, timeout)):
+        if not await self.host.call(self.node.wait(lambda: self.desk.attention, timeout)):
             raise self._timed_out(what)
 
     async def _within(self, deadline: float, work: Coroutine[Any, Any, None]) -> None:
         try:
-            await self._host.call(asyncio.wait_for(work, deadline - self._context.now()))
+            await self.host.call(asyncio.wait_for(work, deadline - self._context.now()))
         except TimeoutError:
             raise self._timed_out("the newest commit") from None
 
