@@ -1,13 +1,17 @@
+import time
+from functools import partial
 from html.parser import HTMLParser
+from random import Random
 
 import pytest
 
 from gradientmail import inspection
 from gradientmail.errors import ConfigurationError
 from gradientmail.mailbox.memory import MemoryMailbox
+from gradientmail.protocol import keys
 from gradientmail.protocol.records import Rejection
-from gradientmail.testing.faults import FaultyMailbox
-from support.histories import entry, scripted
+from gradientmail.testing.faults import Faults, FaultyMailbox
+from support.histories import entry, put, scripted
 
 
 class Page(HTMLParser):
@@ -71,3 +75,24 @@ def test_a_path_that_cannot_be_written_is_refused(whole, tmp_path):
     for path, words in (tmp_path, "is a folder"), (tmp_path / "no" / "page.html", "Cannot write"):
         with pytest.raises(ConfigurationError, match=words):
             inspection.report(whole, path)
+
+
+@pytest.mark.slow
+def test_a_hundred_thousand_rounds_make_a_small_page_in_few_requests(tmp_path):
+    """With ``-s`` it prints the figures in the docs."""
+    random = Random(0)
+
+    def script(round):
+        noisy = (entry(f"n{n}", loss=random.random(), norm=random.random()) for n in range(20))
+        return {"participants": tuple(noisy)}
+
+    mailbox = scripted(MemoryMailbox(), 100_000, script)
+    put(mailbox, keys.part(keys.keyframe(0, 99_990, "0" * 32), 0), b"")
+    page = tmp_path / "page.html"
+    for look, most in (inspection.status, 120), (partial(inspection.report, path=page), 4200):
+        remote, began = FaultyMailbox(mailbox, Faults(latency=0.03)), time.perf_counter()
+        look(remote)
+        print(f"{remote.requests.total():,} requests in {time.perf_counter() - began:.1f} s")
+        assert remote.requests.total() < most
+    print(f"{page.stat().st_size:,} bytes")
+    assert page.stat().st_size < 150_000

@@ -1,3 +1,4 @@
+import asyncio
 import hashlib
 from concurrent.futures import ThreadPoolExecutor
 
@@ -5,12 +6,13 @@ import msgspec
 import numpy as np
 import pytest
 
+import gradientmail as gm
 from gradientmail import inspection
 from gradientmail.mailbox.memory import MemoryMailbox
 from gradientmail.protocol import keys
 from gradientmail.protocol.sealing import Part, pack, seal, unpack
 from support.histories import SWEEPING, lease, put, training
-from support.runs import contents, harmed, records
+from support.runs import contents, harmed, join, records, train
 
 
 def named(run):
@@ -141,3 +143,39 @@ def test_a_run_that_sweeps_while_it_is_audited_shows_no_fault():
                 audits.append(inspection.verify(mailbox))
         stepping.result()
     assert [audit.problems for audit in audits if not audit.ok] == []
+
+
+def test_the_keyframe_that_a_trimmed_run_rests_on_is_named_when_it_is_lost(whole):
+    inspection.gc(whole)
+    (key,) = stored(whole, "keyframes/0000/")
+    (whole / key).unlink()
+    assert named(whole) == {key: "is missing"}
+
+
+def test_any_part_of_a_large_payload_is_checked(tmp_path):
+    arrays = {"wide": np.zeros(1_100_000, np.float32)}
+    with join(arrays, tmp_path) as session:
+        train(session, arrays, 2)
+    for prefix in "keyframes/", "updates/":
+        key, data = contents(tmp_path, prefix).popitem()
+        assert key.endswith(".1.safetensors")
+        (tmp_path / key).write_bytes(harmed(data, "flipped"))
+        assert named(tmp_path) == {key: "fails its checksum"}
+        (tmp_path / key).unlink()
+        assert named(tmp_path) == {key: "is missing"}
+        (tmp_path / key).write_bytes(data)
+
+
+def test_the_replay_goes_on_from_a_reset(whole):
+    last = records(whole)[-1]
+    round, start = last.round + 1, asyncio.run(gm.Exchange(whole).manifest()).digests
+    fragment = round % 2
+    fields = {"round": round, "fragment": fragment, "version": round // 2 + 1, "closer": "a"}
+    reset = gm.RoundRecord(**fields, digest=start[fragment], previous=last.checksum, reset_to=0)
+    put(whole, keys.record(round), seal(keys.record(round), reset)[1])
+    frame = keys.part(reset.theta.key, 0)
+    assert named(whole) == {frame: "is missing"}
+
+    first = next(iter(contents(whole, keys.folder("keyframes", fragment)).items()))
+    put(whole, frame, pack(frame, unpack(*first)))
+    assert named(whole) == {}

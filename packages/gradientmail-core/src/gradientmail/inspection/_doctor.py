@@ -61,7 +61,7 @@ def doctor(
 ) -> Diagnosis:
     """Check the plugins and the store, and measure the link. Failures are in the result.
 
-    It writes up to 17 MB under ``probes/`` and deletes it again, which disturbs no run. Given a
+    It writes up to 20 MB under ``probes/`` and deletes it again, which disturbs no run. Given a
     model's trainable ``parameters`` and its ``step_seconds``, it also suggests settings.
     """
     if (parameters is None) != (step_seconds is None):
