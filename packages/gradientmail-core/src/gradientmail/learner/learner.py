@@ -107,6 +107,18 @@ class Learner:
         if trainer.count(samples, loss):
             drive(self._joined().sync())
 
+    @property
+    def due(self) -> bool:
+        """Whether the next ``step()`` is already known to have work to do. See ``count``."""
+        return self._joined().due
+
+    def count(self, steps: int, samples: int) -> None:
+        """Report work without touching the model. What is due waits for the next ``step()``.
+
+        This is for a model that spans processes, which must agree on the steps that touch it.
+        """
+        self._joined().credit(whole("steps", steps, 0), sample_count(samples))
+
     def wait_for(self, learners: int, timeout: float = 600.0) -> None:
         """Block until so many learners, this one included, are in the run.
 

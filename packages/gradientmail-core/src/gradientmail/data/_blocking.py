@@ -1,0 +1,99 @@
+"""The blocking façade over the feeder and the ranks."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from gradientmail.data._feeder import Feeder, Plan
+from gradientmail.data._ranks import take_rank
+from gradientmail.errors import ConfigurationError
+from gradientmail.learner import Learner
+from gradientmail.learner.background import drive
+from gradientmail.limits import MAX_ID_BYTES, MAX_LEARNERS
+from gradientmail.runtime.trainer import Trainer
+from gradientmail.settings import positive, whole, word
+
+
+class WorkQueue:
+    """Hands each unit of a data set to whichever learner is free, once an epoch.
+
+    ::
+
+        for path in WorkQueue(session, sorted(paths), epochs=3):
+            for batch in read(path):
+                session.step(samples=len(batch), loss=train(model, batch))
+
+    Asking for the next unit says that every step on the last one has been reported. It is done
+    once those steps are committed, and is handed out again if its learner is gone before that.
+    The loop ends when all units are done, by anyone. Like ``step()``, it may change the model.
+
+    Args:
+        session: The learner that trains on the units.
+        units: Files, shards, ranges or anything else, in the same order on every node.
+        epochs: Passes over the units. None goes on until the loop breaks.
+        prefetch: Units to claim and load ahead of the one in training.
+        seed: Shuffles each epoch, in the same way on every node.
+        load: Called with each unit on a background thread. The queue then yields its results.
+        name: Tells several queues of one run apart.
+    """
+
+    def __init__(
+        self,
+        session: Learner,
+        units: Sequence[Any],
+        *,
+        epochs: int | None = 1,
+        prefetch: int = 1,
+        seed: int | None = None,
+        load: Callable[[Any], Any] | None = None,
+        name: str = "data",
+    ) -> None:
+        if not isinstance(units, Sequence) or isinstance(units, str | bytes):
+            raise ConfigurationError(
+                f"units must be a list or a range, not a {type(units).__name__}: every node needs"
+                " the same order. Pass sorted(units)."
+            )
+        if not units:
+            raise ConfigurationError("units is empty. Check the path or pattern that it came from.")
+        if load is not None and not callable(load):
+            raise ConfigurationError(f"load must be a function of one unit, not {load!r}.")
+        if len(word("name", name).encode()) > MAX_ID_BYTES:
+            raise ConfigurationError(f"name may have {MAX_ID_BYTES} bytes. Shorten {name!r}.")
+        plan = Plan(
+            name=name,
+            units=units,
+            epochs=None if epochs is None else whole("epochs", epochs, 1),
+            prefetch=whole("prefetch", prefetch, 0),
+            seed=None if seed is None else whole("seed", seed, 0, 2**62),
+            load=load,
+        )
+        self._session, self._feeder = session, Feeder(_trainer_of(session), plan)
+        drive(self._feeder.start())
+
+    def __iter__(self) -> Iterator[Any]:
+        """After a ``break``, a new loop begins with the unit that was cut short."""
+        _trainer_of(self._session)
+        while portion := drive(self._feeder.take()):
+            yield portion.value
+            _trainer_of(self._session)
+            drive(self._feeder.finish())
+
+
+def claim_rank(session: Learner, size: int, timeout: float = 600.0) -> int:
+    """A number below ``size`` that no other live learner has, to pick a fixed share of the data.
+
+    The rank of a learner that left or crashed goes to the next caller. A restart under the same
+    id gets its old rank, if that is still vacant.
+
+    Raises:
+        StalledError: Every rank was still taken after ``timeout`` seconds.
+    """
+    size, timeout = whole("size", size, 1, MAX_LEARNERS), positive("timeout", timeout)
+    trainer = _trainer_of(session)
+    return drive(trainer.host.call(take_rank(trainer.node, size, timeout)))
+
+
+def _trainer_of(session: object) -> Trainer:
+    """Also refuses a session that is closed, or that a DataLoader's worker has inherited."""
+    if not isinstance(session, Learner):
+        raise ConfigurationError(f"session must be a gm.Session, not a {type(session).__name__}.")
+    return session._joined()

@@ -1,0 +1,72 @@
+"""Fixed ranks. ``ranks/RANK.TERM`` is create-once, and the highest term holds the rank."""
+
+import re
+
+from gradientmail.data._holders import Holder, look_again
+from gradientmail.errors import MismatchError, StalledError, SupersededError
+from gradientmail.protocol.concurrency import each
+from gradientmail.protocol.sealing import Document
+from gradientmail.runtime.node import Node
+
+_SIZE = "ranks/size.json"
+
+
+class _Size(Document, frozen=True, kw_only=True):
+    size: int
+
+
+async def take_rank(node: Node, size: int, timeout: float) -> int:
+    """This learner's former rank if it is vacant, or else the lowest vacant one."""
+    context, run, us = node.context, node.context.run, Holder.of(node)
+    if (agreed := (await run.decide(_SIZE, _Size(size=size))).size) != size:
+        raise MismatchError(
+            f"The run in {run.mailbox.url} has {agreed} ranks, not {size}. Give every node the"
+            " same size."
+        )
+    deadline = context.now() + timeout
+    while True:
+        terms = await _terms(node, size)
+        newest = [_key(rank, term) for rank, term in enumerate(terms)]
+        holders = await each(lambda key: run.note(key, Holder), newest, 8)
+        await look_again(node)
+        vacant = []
+        for rank, holder in enumerate(holders):
+            if holder and holder.same_as(us):
+                return rank
+            if holder is None or holder.state(node) == "gone":
+                vacant.append((holder is None or holder.learner != us.learner, rank))
+        for _, rank in sorted(vacant):
+            if (await run.decide(_key(rank, terms[rank] + 1), us)).same_as(us):
+                context.spawn(_guard(node, rank, terms[rank] + 1))
+                return rank
+        if context.now() >= deadline:
+            raise StalledError(
+                f"After {timeout:g} s, live learners still hold all {size} ranks of"
+                f" {run.mailbox.url}. Stop one of them, or wait longer as a standby."
+            )
+        await node.wait(lambda: False, context.options.lease_seconds / 2)
+
+
+async def _terms(node: Node, size: int) -> list[int]:
+    """Each rank's newest term, or 0 if it has never been held."""
+    terms = [0] * size
+    for entry in await node.context.run.mailbox.list("ranks/"):
+        match = re.fullmatch(r"ranks/([0-9]{1,9})\.([0-9]{1,18})\.json", entry.key)
+        if match and (rank := int(match[1])) < size:
+            terms[rank] = max(terms[rank], int(match[2]))
+    return terms
+
+
+async def _guard(node: Node, rank: int, term: int) -> None:
+    """A node that was only asleep must not go on training its replacement's share."""
+    context = node.context
+    while (successor := await context.run.note(_key(rank, term + 1), Holder)) is None:
+        await context.clock.sleep(2 * context.options.lease_seconds)
+    raise SupersededError(
+        f"{successor.learner!r} took over rank {rank} while {context.learner!r} was silent. Join"
+        " again for a vacant rank, and raise Options.lease_seconds if such pauses are usual."
+    )
+
+
+def _key(rank: int, term: int) -> str:
+    return f"ranks/{rank}.{term}.json"
