@@ -1,4 +1,4 @@
-"""gradientmail for PyTorch: an adapter for modules, and an array backend."""
+"""gradientmail for PyTorch: an adapter for modules, an array backend, and islands."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING
@@ -6,10 +6,11 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from gradientmail_torch.adapter import TorchAdapter
     from gradientmail_torch.backend import TorchBackend
+    from gradientmail_torch.island import Island
 
-__all__ = ["TorchAdapter", "TorchBackend"]
+__all__ = ["Island", "TorchAdapter", "TorchBackend"]
 
-_MODULES = {"TorchAdapter": "adapter", "TorchBackend": "backend"}
+_MODULES = {"Island": "island", "TorchAdapter": "adapter", "TorchBackend": "backend"}
 
 
 def __getattr__(name: str) -> object:

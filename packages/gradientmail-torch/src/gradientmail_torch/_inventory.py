@@ -1,7 +1,9 @@
 """Finds a module's tensors, under the names that they have without wrappers."""
 
+import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import nn
@@ -38,6 +40,7 @@ class Slot:
     name: str
     owner: nn.Module
     attribute: str
+    sharded: bool = False
 
     @property
     def tensor(self) -> torch.Tensor:
@@ -50,6 +53,17 @@ class Slot:
         return tensor
 
     @property
+    def values(self) -> torch.Tensor:
+        """What this process holds: where ``sharded`` tensors are allowed, its shard."""
+        tensor: Any = self.tensor
+        values: torch.Tensor = tensor.detach().to_local() if self.is_shard else tensor
+        return values
+
+    @property
+    def is_shard(self) -> bool:
+        return self.sharded and _is_dtensor(self.tensor)
+
+    @property
     def is_buffer(self) -> bool:
         return self.attribute in self.owner._buffers
 
@@ -58,15 +72,15 @@ class Slot:
         return isinstance(self.owner, nn.Embedding | nn.EmbeddingBag) and self.attribute == "weight"
 
 
-def slots(module: nn.Module, prefix: str = "") -> Iterator[Slot]:
+def slots(module: nn.Module, prefix: str = "", sharded: bool = False) -> Iterator[Slot]:
     """Every parameter and persistent buffer, once for each way to reach it."""
     for attribute, tensor in (*module._parameters.items(), *module._buffers.items()):
         if tensor is not None and attribute not in module._non_persistent_buffers_set:
-            yield Slot(prefix + attribute, module, attribute)
+            yield Slot(prefix + attribute, module, attribute, sharded)
     for name, child in module._modules.items():
         if child is not None:
             wrapped = name in _WRAPPED or (name == "module" and isinstance(module, _PARALLEL))
-            yield from slots(child, prefix if wrapped else f"{prefix}{name}.")
+            yield from slots(child, prefix if wrapped else f"{prefix}{name}.", sharded)
 
 
 def group_tied(found: Sequence[Slot]) -> list[list[Slot]]:
@@ -74,9 +88,9 @@ def group_tied(found: Sequence[Slot]) -> list[list[Slot]]:
     groups: dict[object, list[Slot]] = {}
     # An embedding names the tie, as models that reuse it without a head have no other name.
     for slot in sorted(found, key=lambda slot: (not slot.is_embedding, slot.name)):
-        tensor = slot.tensor
-        key: object = id(tensor)
-        if _flaw(tensor) is None and tensor.numel():
+        tensor = slot.values
+        key: object = id(slot.tensor)
+        if _flaw(tensor) is None and tensor.numel() and not slot.is_shard:
             # By memory, since load_state_dict(assign=True) makes two Parameters of a tied one.
             key = (tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride())
         groups.setdefault(key, []).append(slot)
@@ -87,7 +101,7 @@ def inspect(tied: Sequence[Slot]) -> TensorInfo:
     """Describe the tensor in these slots, or refuse one that cannot be synced."""
     first = tied[0]
     tensor = first.tensor
-    if flaw := _flaw(tensor):
+    if flaw := _flaw(first.values):
         raise ConfigurationError(f"The tensor {first.name!r} {flaw}, {_OR_KEEP_LOCAL}")
     role: Role = "buffer"
     if parameters := [slot.tensor for slot in tied if not slot.is_buffer]:
@@ -100,7 +114,7 @@ def refuse_overlap(trainable: Sequence[Slot]) -> None:
     """Refuse different views of the same values, which would get every correction twice."""
     starts: dict[object, Slot] = {}
     for slot in trainable:
-        tensor = slot.tensor
+        tensor = slot.values
         other = starts.setdefault((tensor.device, tensor.data_ptr()), slot)
         if other is not slot and tensor.numel():
             raise ConfigurationError(
@@ -109,11 +123,21 @@ def refuse_overlap(trainable: Sequence[Slot]) -> None:
             )
 
 
+def _is_dtensor(tensor: torch.Tensor) -> bool:
+    # Importing the module takes a second, and a process that has not done so holds no DTensor.
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(tensor, module.DTensor)
+
+
 def _flaw(tensor: torch.Tensor) -> str | None:
     if isinstance(tensor, nn.UninitializedParameter | nn.UninitializedBuffer):
         return "belongs to a lazy module that has not run yet. Run one batch through the model"
     if tensor.is_meta:
         return "is on the meta device and has no values. Load the weights first"
+    if _is_dtensor(tensor):
+        return "is a DTensor, of which this process holds a part. Join as gradientmail_torch.Island"
+    if hasattr(tensor, "_fsdp_flattened") or hasattr(tensor, "_is_flat_param"):
+        return "was flattened by FullyShardedDataParallel. Shard with fully_shard instead"
     if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         return f"is a {type(tensor).__name__}, which hides its values. Use a plain tensor"
     if tensor.layout != torch.strided or tensor.is_nested:

@@ -1,6 +1,7 @@
 """The adapter for ``torch.nn.Module``."""
 
 from collections.abc import Callable, Mapping, Sequence
+from typing import ClassVar
 
 import torch
 
@@ -26,6 +27,7 @@ class TorchAdapter(Adapter):
     """
 
     framework = "torch"
+    _sharded: ClassVar[bool] = False
 
     def __init__(
         self,
@@ -50,7 +52,8 @@ class TorchAdapter(Adapter):
 
     def schema(self) -> Schema:
         specs, places = [], {}
-        for tied in _inventory.group_tied(list(_inventory.slots(self._model))):
+        found = list(_inventory.slots(self._model, sharded=self._sharded))
+        for tied in _inventory.group_tied(found):
             if not self._map.is_local([slot.name for slot in tied]):
                 spec, axes = self._map.describe(_inventory.inspect(tied))
                 specs.append(spec)
@@ -95,4 +98,4 @@ class TorchAdapter(Adapter):
         if name not in self._places:
             raise ConfigurationError(f"The model has no tensor that is stored as {name!r}.")
         slot, axes = self._places[name]
-        return slot.tensor.detach().permute(axes)
+        return slot.values.detach().permute(axes)

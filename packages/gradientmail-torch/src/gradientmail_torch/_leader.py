@@ -1,0 +1,99 @@
+"""Rank 0 holds the session. The other ranks follow its orders while it is inside a call."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
+
+import torch
+
+from gradientmail.adapters import Adapter
+from gradientmail.errors import GradientMailError
+from gradientmail.serialization import Floats, Region, Schema, TensorBytes
+from gradientmail_torch._group import Group
+from gradientmail_torch._shards import Shards
+from gradientmail_torch._transfer import as_numpy, as_tensor
+
+T = TypeVar("T")
+
+
+class Leader(Adapter):
+    """The island's whole model, as one adapter. On the other ranks only ``together`` is used."""
+
+    framework = "torch"
+
+    def __init__(self, group: Group, shards: Shards) -> None:
+        self._group, self._shards = group, shards
+
+    def together(self, call: Callable[[], T]) -> T:
+        """Make ``call`` on rank 0. Every rank returns its result, or raises its error."""
+        self._shards.reshard()
+        if self._group.rank:
+            result: T = self._follow()
+            return result
+        try:
+            result = call()
+        except BaseException as error:
+            if self._group.open:
+                problem = GradientMailError(f"Rank 0 of this island failed with {error!r}.")
+                ours = isinstance(error, GradientMailError)
+                self._group.announce(("raise", error if ours else problem))
+            raise
+        self._group.announce(("return", result))
+        return result
+
+    def schema(self) -> Schema:
+        if isinstance(answer := self._order("schema"), GradientMailError):
+            raise answer
+        schema: Schema = answer
+        return schema
+
+    def snapshot(self, names: Sequence[str]) -> Mapping[str, TensorBytes]:
+        tensors = {}
+        for name in names:
+            target = self._shards.empty(name)
+            self._order("gather", {Region(name): target})
+            tensors[name] = TensorBytes.from_numpy(as_numpy(target))
+        return tensors
+
+    def apply(self, tensors: Mapping[str, TensorBytes]) -> None:
+        self._order("scatter", {Region(n): as_tensor(t.to_numpy()) for n, t in tensors.items()})
+
+    def read(self, targets: Mapping[Region, Floats]) -> None:
+        self._order("gather", {region: as_tensor(flat) for region, flat in targets.items()})
+
+    def write(self, values: Mapping[Region, Floats], keep: float = 0.0) -> None:
+        self._order("scatter", {region: as_tensor(flat) for region, flat in values.items()}, keep)
+
+    def _order(
+        self,
+        kind: str,
+        tensors: Mapping[Region, torch.Tensor] | None = None,
+        keep: float | None = None,
+    ) -> Any:
+        self._group.announce((kind, (dict.fromkeys(tensors or ()), keep)))
+        return self._carry_out(kind, tensors or {}, keep)
+
+    def _follow(self) -> Any:
+        while True:
+            kind, content = self._group.announce()
+            if kind == "return":
+                return content
+            if kind == "raise":
+                raise content
+            self._carry_out(kind, *content)
+
+    def _carry_out(
+        self, kind: str, tensors: Mapping[Region, torch.Tensor | None], keep: float | None
+    ) -> Any:
+        try:
+            if kind == "schema":
+                return self._shards.schema()
+            for region, tensor in tensors.items():
+                if kind == "gather":
+                    self._shards.gather(region, tensor)
+                else:
+                    self._shards.scatter(region, tensor, keep)
+        except BaseException:
+            # The others are in the middle of a transfer, where no message can reach them.
+            self._group.close()
+            raise
+        return None

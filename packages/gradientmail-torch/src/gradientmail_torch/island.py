@@ -1,0 +1,213 @@
+"""A ``torch.distributed`` job as one learner."""
+
+import contextlib
+import dataclasses
+import operator
+import os
+import signal
+import threading
+from collections.abc import Iterator, Mapping
+from types import FrameType, TracebackType
+from typing import Any, Self
+
+import torch
+
+import gradientmail as gm
+from gradientmail.errors import ConfigurationError
+from gradientmail_torch._group import Group
+from gradientmail_torch._leader import Leader
+from gradientmail_torch._shards import Shards
+
+
+class _Terminated(SystemExit):
+    """Raised on every rank at the same step, after SIGTERM reached any of them."""
+
+
+class Island:
+    """A ``Session`` for a model under DDP or FSDP2. Every rank makes the same calls, in step.
+
+    ::
+
+        with Island(model, algorithm=gm.DiLoCo(), mailbox="s3://bucket/run") as island:
+            for batch in data:
+                loss = train(model, batch)
+                island.step(samples=len(batch), loss=loss)
+
+    Rank 0 alone uses the mailbox, and holds the run's replica in its host memory.
+
+    Args:
+        model: The module, after wrapping or sharding.
+        adapter_options: The keywords of ``TorchAdapter``, such as ``rename``.
+        options: As for ``Session``.
+        arguments: The other keywords of ``Session``. Only those of rank 0 count.
+
+    Attributes:
+        learner_id: The island's name in the run.
+        algorithm: The run's settings.
+        progress: As ``Session.progress``, a step later, and the same on every rank.
+    """
+
+    def __init__(
+        self,
+        model: torch.nn.Module,
+        *,
+        adapter_options: Mapping[str, Any] | None = None,
+        options: gm.Options | None = None,
+        **arguments: Any,
+    ) -> None:
+        if not isinstance(model, torch.nn.Module):
+            raise ConfigurationError(f"Island takes a torch.nn.Module, not {type(model).__name__}.")
+        self._options = options or gm.Options()
+        # Longer than any wait of rank 0, which has the better error to give.
+        self._group = Group(self._options.stall_timeout + self._options.close_timeout)
+        self._leader = Leader(self._group, Shards(self._group, model, dict(adapter_options or {})))
+        self._session: gm.Session
+        self._samples = 0
+        self._signal, self._pid = 0, os.getpid()
+        self._handlers: dict[int, Any] = {}
+        self._plan: tuple[torch.Tensor, Any] | None = None
+        self._ended = self._interrupted = False
+
+        def join() -> tuple[str, gm.DiLoCo, gm.Progress]:
+            session = self._session = gm.Session(self._leader, options=options, **arguments)
+            return session.learner_id, session.algorithm, session.progress
+
+        try:
+            self.learner_id, self.algorithm, self.progress = self._leader.together(join)
+        except BaseException:
+            self._group.close()
+            raise
+
+    def step(self, samples: int = 1, loss: Any = None) -> None:
+        """Report one optimizer step, with this rank's samples. The loss of rank 0 is recorded."""
+        self._samples += _count(samples)
+        due, interrupts, terminations = self._agreed()
+        if due or interrupts or terminations:
+            self._sync(loss)
+        elif not self._group.rank:
+            self._session.count(steps=1, samples=0)
+        if interrupts or terminations:
+            raise _Terminated(128 + signal.SIGTERM) if terminations else KeyboardInterrupt
+        self._propose()
+
+    def wait_for(self, learners: int, timeout: float = 600.0) -> None:
+        """See ``Session.wait_for``. An island counts as one learner."""
+        self._leader.together(lambda: self._session.wait_for(learners, timeout))
+
+    @contextlib.contextmanager
+    def committed(self) -> Iterator[None]:
+        """Inside the block, every rank holds the committed weights."""
+        stack = contextlib.ExitStack()
+        self._leader.together(lambda: stack.enter_context(self._session.committed()))
+        try:
+            yield
+        except BaseException as error:
+            # The other ranks may not be leaving the block, so nothing more can be done together.
+            self._group.close()
+            with contextlib.suppress(gm.GradientMailError):
+                stack.close()
+            self._abandon(error)
+            raise
+        self._leader.together(stack.close)
+
+    def close(self) -> None:
+        """Commit the remaining work, copy the newest commit to every rank, and leave the run."""
+        self._leave(None)
+
+    def __enter__(self) -> Self:
+        if self._options.handle_signals and threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGINT, signal.SIGTERM):
+                if signal.getsignal(number) not in (signal.SIG_IGN, None):
+                    self._handlers[number] = signal.signal(number, self._on_signal)
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        """Close, in haste after a signal. After any other error, publish nothing."""
+        try:
+            if error is None or (
+                self._interrupted and isinstance(error, KeyboardInterrupt | _Terminated)
+            ):
+                self._leave(None if error is None else KeyboardInterrupt())
+            else:
+                self._abandon(error)
+        finally:
+            self._restore_handlers()
+
+    def _propose(self) -> None:
+        """Start to agree on the next step, which overlaps with training it."""
+        numbers = [0, self._signal == signal.SIGINT, self._signal == signal.SIGTERM, 0, 0, 0]
+        if not self._group.rank:
+            numbers[0], numbers[3:] = self._session.due, dataclasses.astuple(self._session.progress)
+        tensor = torch.tensor(numbers, dtype=torch.int64, device="cpu")
+        self._plan = tensor, self._group.start_sum(tensor)
+
+    def _agreed(self) -> list[int]:
+        """Whether something is due, and how many ranks got either signal."""
+        plan, self._plan = self._plan, None
+        if plan is None:
+            return [1, 0, 0]
+        self._group.wait(plan[1])
+        numbers: list[int] = plan[0].tolist()
+        self.progress = gm.Progress(*numbers[3:])
+        self._interrupted = any(numbers[1:3])
+        return numbers[:3]
+
+    def _sync(self, loss: Any) -> None:
+        samples = self._total_samples()
+        self._leader.together(lambda: self._session.step(samples, loss))
+
+    def _total_samples(self) -> int:
+        """Samples matter only to deltas, so they are summed only when one may be sent."""
+        tensor, self._samples = torch.tensor([self._samples], device="cpu"), 0
+        self._group.wait(self._group.start_sum(tensor))
+        return int(tensor)
+
+    def _leave(self, interrupt: KeyboardInterrupt | None) -> None:
+        if self._ended:
+            return
+
+        def leave() -> gm.Progress:
+            self._session.count(steps=0, samples=samples)
+            self._session.__exit__(type(interrupt) if interrupt else None, interrupt, None)
+            return self._session.progress
+
+        try:
+            self._agreed()
+            samples = self._total_samples()
+            self.progress = self._leader.together(leave)
+        except BaseException as error:
+            self._abandon(error)
+            raise
+        self._ended = True
+        self._group.close()
+
+    def _abandon(self, error: BaseException) -> None:
+        self._ended, self._plan = True, None
+        self._group.close()
+        if not self._group.rank:
+            failure = gm.GradientMailError(f"The island ended with {error!r}.")
+            self._session.__exit__(type(failure), failure, None)
+
+    def _on_signal(self, number: int, frame: FrameType | None) -> None:
+        """A flush needs every rank, so the signal waits for a step. A second one does not."""
+        self._signal = number
+        self._restore_handlers()
+        if os.getpid() != self._pid:
+            # A forked worker inherits this handler, and never steps.
+            signal.raise_signal(number)
+
+    def _restore_handlers(self) -> None:
+        while self._handlers:
+            signal.signal(*self._handlers.popitem())
+
+
+def _count(samples: Any) -> int:
+    with contextlib.suppress(TypeError):
+        if (count := operator.index(samples)) >= 0:
+            return count
+    raise ConfigurationError(f"samples must be a whole number of at least 0, not {samples!r}.")
