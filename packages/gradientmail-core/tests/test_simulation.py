@@ -15,8 +15,8 @@ from gradientmail.protocol import keys
 from gradientmail.protocol.patience import PatientMailbox
 from gradientmail.rounds import keeping, screening
 from gradientmail.rounds.roster import Roster
+from gradientmail.runtime import keeper
 from gradientmail.runtime.corrections import Settlement
-from gradientmail.runtime.keeper import Keeper
 from gradientmail.runtime.trainer import Trainer
 from gradientmail.testing import Faults
 from gradientmail.testing.simulation.audit import Audit
@@ -64,9 +64,8 @@ async def leave_without_flushing(self, timeout):
     await self.abandon()
 
 
-async def never_sweep(self):
-    while await self._context.pulse.until(lambda: self._queue):
-        await self._upload(self._queue.popitem()[1])
+async def find_nothing(*_):
+    return []
 
 
 BUGS = {
@@ -79,7 +78,7 @@ BUGS = {
     "sweeps take a live update": (
         keeping.Kept, "update", lambda self, version: version > self._floor + 1, "need it",
     ),
-    "nothing is swept": (Keeper, "_write_keyframes", never_sweep, "storage is unbounded"),
+    "nothing is swept": (keeper, "sweepable", find_nothing, "storage is unbounded"),
     "leases never run out": (Roster, "_overdue", lambda *_: 0, "did not resume"),
 }  # fmt: skip
 

@@ -95,7 +95,8 @@ def test_handing_over_between_closers_cannot_become_the_bottleneck():
 
 
 def test_a_cycle_has_exactly_sync_every_steps():
-    assert [timing.steps_before(round, 10, 4) for round in range(8)] == [2, 3, 2, 3] * 2
+    assert [timing.steps_before(round, 10, 4) for round in range(8)] == [3, 2, 3, 2] * 2
+    assert [timing.steps_before(round, 1, 3) for round in range(3)] == [1, 0, 0]
 
 
 def test_keyframes_weigh_about_half_of_the_updates_between_them():

@@ -52,6 +52,7 @@ def test_a_lone_learner_that_stops_early_keeps_exactly_what_it_trained(mailbox, 
         session.step()
 
     assert as_bytes(arrays) == as_bytes(loaded(mailbox, arrays)) == trained
+    assert len(records(mailbox)) == 3
 
 
 def test_learners_that_leave_one_by_one_are_averaged_not_summed(mailbox):

@@ -142,7 +142,7 @@ def test_a_sparse_round_commits_exactly_the_mean_over_all_participants(mailbox):
 
 def test_small_tensors_stay_exact_under_any_codec(mailbox):
     arrays = {"empty": np.zeros((0, 3), np.float32), "scalar": np.zeros((), np.float32)}
-    arrays |= {"small": np.zeros(512, np.float32), "large": np.zeros(513, np.float32)}
+    arrays |= {"small": np.zeros(256, np.float32), "large": np.zeros(257, np.float32)}
     with join(arrays, mailbox, sync_every=1, overlap_steps=0, codec="int4") as session:
         for array in arrays.values():
             array += np.random.default_rng(0).standard_normal(array.shape, np.float32)

@@ -5,7 +5,9 @@ import asyncio
 from gradientmail.backends import Backend, NumpyBackend
 from gradientmail.errors import CorruptObjectError
 from gradientmail.protocol import keys
-from gradientmail.protocol.records import RoundRecord, Version
+from gradientmail.protocol.layout import Layout
+from gradientmail.protocol.payload import Payload
+from gradientmail.protocol.records import RoundRecord, Update, Version
 from gradientmail.protocol.replica import Replica
 from gradientmail.protocol.run import Run
 
@@ -23,6 +25,10 @@ class History:
             raise CorruptObjectError(keys.record(round), "is missing")
         return record
 
+    async def update(self, layout: Layout, update: Update) -> Payload:
+        """A record's update."""
+        return await self._run.update(layout, update)
+
     async def theta(self, fragment: int, version: int) -> Version:
         """What the log says a version is."""
         if version == 0:
@@ -38,7 +44,7 @@ class History:
         if record.update is None:
             replayed = replica.renumbered(record.version)
         else:
-            update = await self._run.update(replica.layout, record.update)
+            update = await self.update(replica.layout, record.update)
             step = record.update.step
             replayed = await asyncio.to_thread(replica.stepped, self._backend, update, step)
         if replayed.digest != record.digest:

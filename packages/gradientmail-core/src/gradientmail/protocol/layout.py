@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from gradientmail.protocol.manifest import Manifest
+from gradientmail.protocol.memory import Pool
 from gradientmail.serialization import DTYPES, FLOAT_DTYPES, Floats, ParameterSpec, Region
 
 
@@ -41,12 +42,14 @@ class Segment:
 class Layout:
     """One fragment: its trainable pieces end to end, and its buffers, which ride in part 0."""
 
-    def __init__(self, manifest: Manifest, index: int, specs: Mapping[str, ParameterSpec]) -> None:
+    def __init__(
+        self, manifest: Manifest, index: int, specs: Mapping[str, ParameterSpec], pool: Pool
+    ) -> None:
         self.index = index
         self.size = 0
         self.pieces: list[Piece] = []
         self.buffers: dict[str, ParameterSpec] = {}
-        self._manifest = manifest
+        self._manifest, self._pool = manifest, pool
         for region in manifest.regions[index]:
             spec = specs[region.name]
             if spec.role == "buffer":
@@ -92,6 +95,10 @@ class Layout:
         entries = len(self.parts[index]) + len(self.pieces) + len(self.buffers)
         return (1 << 16) + 2048 * entries * arrays + 8 * values * arrays + self.buffer_bytes
 
+    def empty(self) -> Floats:
+        """A flat array with arbitrary contents."""
+        return self._pool.empty(self.size)
+
     def views(self, flat: Floats) -> dict[Region, Floats]:
         """Each region's stretch of a flat array."""
         return {piece.region: flat[piece.span] for piece in self.pieces}
@@ -99,5 +106,5 @@ class Layout:
 
 def layouts(manifest: Manifest) -> list[Layout]:
     """The layout of every fragment."""
-    specs = {spec.name: spec for spec in manifest.tensors}
-    return [Layout(manifest, index, specs) for index in range(len(manifest.regions))]
+    specs, pool = {spec.name: spec for spec in manifest.tensors}, Pool()
+    return [Layout(manifest, index, specs, pool) for index in range(len(manifest.regions))]

@@ -45,7 +45,7 @@ class Manifest(Document, frozen=True, kw_only=True):
     regions: Annotated[tuple[tuple[Region, ...], ...], Meta(min_length=1, max_length=MAX_FRAGMENTS)]
     digests: tuple[Digest, ...]
     part_size: Annotated[int, Meta(ge=4096, le=1 << 26, multiple_of=4096)]
-    exact_size: int = 512
+    exact_size: int = 256
 
     @property
     def algorithm(self) -> DiLoCo:

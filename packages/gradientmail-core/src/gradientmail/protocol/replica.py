@@ -10,6 +10,7 @@ import xxhash
 
 from gradientmail.algorithms.outer import optimizer_named
 from gradientmail.backends import Backend
+from gradientmail.codecs import BLOCK
 from gradientmail.errors import CorruptObjectError
 from gradientmail.limits import MAX_SLOTS
 from gradientmail.protocol import keys
@@ -45,11 +46,10 @@ class Replica:
         buffers: Buffers,
     ) -> Self:
         """A replica of these arrays, with their digest."""
-        names = "".join(f"{piece.region}\n{list(piece.shape)}\n" for piece in layout.pieces)
-        hasher = xxhash.xxh3_128(names.encode())
-        for array in (weights, *state, *(buffers[name] for name in layout.buffers)):
-            hasher.update(raw_bytes(array))
-        return cls(layout, version, weights, tuple(state), buffers, hasher.hexdigest())
+        hashes = [xxhash.xxh3_128(raw_bytes(array)) for array in (weights, *state)]
+        return cls(
+            layout, version, weights, tuple(state), buffers, _digest(layout, hashes, buffers)
+        )
 
     @property
     def theta(self) -> Version:
@@ -62,22 +62,37 @@ class Replica:
 
     def stepped(self, backend: Backend, update: Payload, step: OuterStep | None) -> Self:
         """The next version. Without a ``step``, the update holds its weights."""
-        weights, state = np.empty_like(self.weights), list(self.state)
-        if step is None:
-            for _, span, block in update.blocks(backend):
-                weights[span] = backend.to_numpy(block)
-        else:
-            optimizer = optimizer_named(step.optimizer, step.lr, step.momentum)
-            before = state[: optimizer.slots]
-            before += [np.zeros_like(weights) for _ in range(optimizer.slots - len(before))]
-            state[: optimizer.slots] = after = [np.empty_like(weights) for _ in before]
-            for _, span, block in update.blocks(backend):
-                theta, *slots = (backend.from_numpy(old[span]) for old in (self.weights, *before))
-                theta, new_slots = optimizer.step(backend.xp, theta, slots, block)
-                for target, result in zip((weights, *after), (theta, *new_slots), strict=True):
-                    target[span] = backend.to_numpy(result)
+        changed = [self.layout.empty() for _ in range(1 + _slots(step))]
+        digest, buffers = self._step(backend, update, step, changed)
+        weights, *state = *changed, *self.state[len(changed) - 1 :]
+        return type(self)(self.layout, self.version + 1, weights, tuple(state), buffers, digest)
+
+    def next_digest(self, backend: Backend, update: Payload, step: OuterStep | None) -> str:
+        """The digest of ``stepped``, without its memory. A closer waits a while with this."""
+        return self._step(backend, update, step, [])[0]
+
+    def _step(
+        self, backend: Backend, update: Payload, step: OuterStep | None, out: Sequence[Floats]
+    ) -> tuple[str, Buffers]:
+        """One pass, in which each block is decoded, stepped and hashed while it is in the cache."""
+        slots, zeros = _slots(step), np.zeros(min(BLOCK, self.layout.size), np.float32)
+        hashes = [xxhash.xxh3_128() for _ in range(1 + slots)]
+        optimizer = optimizer_named(step.optimizer, step.lr, step.momentum) if step else None
+        for _, span, block in update.blocks(backend):
+            results = [block]
+            if optimizer:
+                before = [array[span] for array in (self.weights, *self.state[:slots])]
+                before += [zeros[: block.shape[0]]] * (1 + slots - len(before))
+                weights, *state = map(backend.from_numpy, before)
+                weights, new_state = optimizer.step(backend.xp, weights, state, block)
+                results = [weights, *new_state]
+            for index, values in enumerate(map(backend.to_numpy, results)):
+                hashes[index].update(raw_bytes(values))
+                if out:
+                    out[index][span] = values
+        hashes += [xxhash.xxh3_128(raw_bytes(array)) for array in self.state[slots:]]
         buffers = {**self.buffers, **update.reader(0).buffers(self.layout)}
-        return self.of(self.layout, self.version + 1, weights, state, buffers)
+        return _digest(self.layout, hashes, buffers), buffers
 
     def tensors(self) -> dict[str, TensorBytes]:
         """Copies of the weights and buffers, by the names in ``Manifest.plan``."""
@@ -107,7 +122,7 @@ class KeyframeReader:
         self._spans = _part_spans(layout)
         slots = sum(name.startswith("state/") for name in first.arrays)
         names = ["weights", *(f"state/{slot}" for slot in range(min(slots, MAX_SLOTS)))]
-        self._arrays = {name: np.empty(layout.size, np.float32) for name in names}
+        self._arrays = {name: layout.empty() for name in names}
         self._buffers = PartReader(keys.part(theta.key, 0), "fp32", first).buffers(layout)
         self.add(0, first)
 
@@ -127,6 +142,18 @@ class KeyframeReader:
             if replica.digest == self._theta.digest:
                 return replica
         raise CorruptObjectError(keys.part(self._theta.key, 0), "does not match its digest")
+
+
+def _slots(step: OuterStep | None) -> int:
+    return optimizer_named(step.optimizer, step.lr, step.momentum).slots if step else 0
+
+
+def _digest(layout: Layout, hashes: Sequence[xxhash.xxh3_128], buffers: Buffers) -> str:
+    names = "".join(f"{piece.region}\n{list(piece.shape)}\n" for piece in layout.pieces)
+    digest = xxhash.xxh3_128(names.encode() + b"".join(each.digest() for each in hashes))
+    for name in layout.buffers:
+        digest.update(raw_bytes(buffers[name]))
+    return digest.hexdigest()
 
 
 def _part_spans(layout: Layout) -> list[slice]:

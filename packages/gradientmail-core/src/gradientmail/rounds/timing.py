@@ -1,5 +1,6 @@
 """Measured times, and when to poll for what they predict."""
 
+import math
 import statistics
 from collections import deque
 
@@ -50,5 +51,10 @@ def _bounded(delay: float) -> float:
 
 def steps_before(round: int, sync_every: int, fragments: int) -> int:
     """The steps between the round before and this one. A cycle's add up to ``sync_every``."""
+    steps, extra = divmod(sync_every, fragments)
     position = round % fragments
-    return (position + 1) * sync_every // fragments - position * sync_every // fragments
+    return (
+        steps
+        + math.ceil((position + 1) * extra / fragments)
+        - math.ceil(position * extra / fragments)
+    )

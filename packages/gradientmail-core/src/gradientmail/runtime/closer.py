@@ -3,6 +3,7 @@
 import math
 
 from gradientmail.protocol import keys
+from gradientmail.protocol.replica import Replica
 from gradientmail.rounds import closing
 from gradientmail.runtime.context import Context
 from gradientmail.runtime.inbox import Inbox
@@ -72,11 +73,11 @@ class Closer:
         replica = replicas.held[fragment]
         proposal = unchanged(context, replica, round, earlier)
         if not replicas.reached(fragment, round - 1):
-            proposal = await self._reset(proposal, replica.version)
+            proposal = await self._reset(proposal, replica)
         else:
             inbox = Inbox(context, self._outbox, round, earlier)
             await inbox.gather(self._presence, opening.marker, opening.at)
-            # Each proposal holds a whole replica until its turn in the log comes.
+            # Each proposal holds its update until its turn in the log comes.
             await context.pulse.until(lambda: sum(r < round for r in self._closing) < _AT_ONCE)
             proposal = await propose(context, proposal, replica, inbox)
         proposal = proposal.amended(seconds=context.now() - opening.at)
@@ -113,9 +114,13 @@ class Closer:
             round, named
         )
 
-    async def _reset(self, blank: Proposal, version: int) -> Proposal:
+    async def _reset(self, blank: Proposal, held: Replica) -> Proposal:
         """Go back to the last version that can be rebuilt. Its keyframe must precede the record."""
-        run, replica = self._context.run, blank.replica
+        run, version, replica = (
+            self._context.run,
+            held.version,
+            held.renumbered(blank.record.version),
+        )
         await run.upload(replica.theta.key, replica.keyframe())
         then = (
             await self._log.insist(run.round_of(replica.layout.index, version)) if version else None
@@ -130,12 +135,13 @@ class Closer:
             return
         previous, time = (before or context.run.manifest).checksum, context.clock.wall()
         record = proposal.amended(previous=previous, elapsed=log.elapsed(), time=time).record
-        self._replicas.offered[record.fragment] = proposal.replica
+        if proposal.payload:
+            log.own_updates[record.fragment] = proposal.payload
         stored, won = await context.run.commit(record)
         log.accept(stored)
         if won:
-            self._keeper.consider(proposal.replica)
+            self._keeper.consider(record.fragment, record.version)
             await context.run.mailbox.delete(proposal.litter)
         elif record.update:
-            parts = range(len(proposal.replica.layout.parts))
+            parts = range(len(context.run.layouts[record.fragment].parts))
             await context.run.mailbox.delete([keys.part(record.update.stem, i) for i in parts])

@@ -64,6 +64,7 @@ class Context:
 
     Attributes:
         specs: The model's tensors. None on a node that only closes rounds.
+        merging: Held during a merge, which takes a fragment's worth of memory.
         gap: The seconds between rounds.
         latency: The seconds that closers have been needing for a round.
     """
@@ -76,6 +77,7 @@ class Context:
         self.in_flight = min(self.algorithm.in_flight or run.fragments, run.fragments)
         self.desk = Desk(called=[-1] * run.fragments)
         self.pulse = Pulse()
+        self.merging = asyncio.Lock()
         self.roster = Roster()
         self.standings = closing.Standings()
         self.gap, self.latency, self.upload, self.lag = Recent(), Recent(), Recent(), Recent()

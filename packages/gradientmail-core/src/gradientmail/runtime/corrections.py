@@ -66,7 +66,7 @@ class Correction:
         own = self.settlement.own if self.settlement else None
         if own is None:
             return None if new is old else difference(self.target, new, old, specs)
-        shift, pieces = np.empty_like(new), self.target.layout.pieces
+        shift, pieces = self.target.layout.empty(), self.target.layout.pieces
         for segment, span, block in own.blocks(NumpyBackend()):
             piece = pieces[segment.piece]
             np.subtract(_held(new[span], piece, specs), _held(old[span], piece, specs), shift[span])
@@ -87,7 +87,7 @@ def difference(
     replica: Replica, left: Floats, right: Floats, specs: Specs, out: Floats | None = None
 ) -> Floats:
     """``left - right`` for two of a fragment's flat arrays, each as the model would hold it."""
-    out = np.empty_like(left) if out is None else out
+    out = replica.layout.empty() if out is None else out
     for piece in replica.layout.pieces:
         minuend, subtrahend, result = left[piece.span], right[piece.span], out[piece.span]
         for span in spans(piece.size):

@@ -32,7 +32,7 @@ class Keeper:
         self, context: Context, log: Log, presence: Presence, held: Mapping[int, Replica]
     ) -> None:
         self._context, self._log, self._presence, self._held = context, log, presence, held
-        self._queue: dict[int, Replica] = {}
+        self._queue: dict[int, int] = {}
         self._busy = False
 
     @property
@@ -45,21 +45,23 @@ class Keeper:
         self._context.spawn(self._write_keyframes())
         self._context.spawn(self._repair())
 
-    def consider(self, replica: Replica) -> None:
+    def consider(self, fragment: int, version: int) -> None:
         """Write a keyframe of a version that this node committed, if one is due."""
-        context, fragment, version = self._context, replica.layout.index, replica.version
+        context = self._context
         every = context.run.manifest.retention.checkpoint_every
         period = keyframe_period(context, fragment)
         due = keeping.keyframe_due(fragment, context.run.fragments, version, period)
         if due or (every and version % every == 0):
-            self._queue[fragment] = replica
+            self._queue[fragment] = version
             context.pulse.notify()
 
     async def _write_keyframes(self) -> None:
         context, run = self._context, self._context.run
-        while await context.pulse.until(lambda: self._queue):
-            self._busy, fragment = True, next(iter(self._queue))
-            await self._upload(self._queue.pop(fragment))
+        while await context.pulse.until(self._ripe):
+            self._busy, fragment = True, self._ripe()[0]
+            del self._queue[fragment]
+            # If the upload had to wait and the fragment has moved on, the newer version serves.
+            await self._upload(self._held[fragment])
             # Where a record is unreadable, nothing can be shown to be safe to delete.
             with contextlib.suppress(CorruptObjectError):
                 seconds = run.manifest.retention.seconds
@@ -67,6 +69,9 @@ class Keeper:
                 await run.mailbox.delete([entry.key for entry in doomed])
             self._busy = False
             context.pulse.notify()
+
+    def _ripe(self) -> list[int]:
+        return [index for index, due in self._queue.items() if self._held[index].version >= due]
 
     async def _upload(self, replica: Replica) -> None:
         await self._context.run.upload(replica.theta.key, replica.keyframe())

@@ -8,7 +8,9 @@ from gradientmail.events import DamageFound, FragmentReset, RoundCommitted
 from gradientmail.protocol import keys
 from gradientmail.protocol.concurrency import each
 from gradientmail.protocol.history import History
-from gradientmail.protocol.records import RoundRecord
+from gradientmail.protocol.layout import Layout
+from gradientmail.protocol.payload import Payload
+from gradientmail.protocol.records import RoundRecord, Update
 from gradientmail.rounds.roster import REPAIR_LEASES
 from gradientmail.rounds.timing import LONGEST_POLL, record_poll_delay
 from gradientmail.runtime.context import Context
@@ -22,12 +24,14 @@ class Log(History):
 
     Attributes:
         recent: The newest records, which spare requests and can mend the store.
+        own_updates: By fragment, the update that this node made last, until it is applied.
         advanced_at: When the head last moved.
     """
 
     def __init__(self, context: Context, openings: Openings) -> None:
         super().__init__(context.run, context.setup.exact_backend)
         self.recent: dict[int, RoundRecord] = {}
+        self.own_updates: dict[int, Payload] = {}
         self.advanced_at = context.now()
         self._context, self._desk, self._openings = context, context.desk, openings
         self._window = 64 + 4 * context.run.fragments
@@ -44,6 +48,10 @@ class Log(History):
 
     async def record(self, round: int) -> RoundRecord:
         return self.recent.get(round) or await super().record(round)
+
+    async def update(self, layout: Layout, update: Update) -> Payload:
+        own = self.own_updates.pop(layout.index, None)
+        return own if own and own.stem == update.stem else await super().update(layout, update)
 
     async def insist(self, round: int) -> RoundRecord:
         """A decided round's record. If it is damaged, another node gets time to restore it."""

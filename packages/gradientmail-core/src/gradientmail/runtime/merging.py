@@ -56,7 +56,7 @@ class Merger:
         self._backend, self._merge, self._layout = backend, merge, layout
         self._contributions = contributions
         self._shares = [weight / sum(weights) for weight in weights]
-        self._merged = np.empty(layout.size, np.float32)
+        self._merged = layout.empty()
         self._drafts: list[Floats] = []
         self._squares: list[float] = []
 

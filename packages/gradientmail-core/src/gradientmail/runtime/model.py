@@ -30,7 +30,7 @@ class Model:
 
     def read(self, layout: Layout) -> tuple[Floats, Callable[[], None] | None]:
         """A flat copy of a fragment's weights, and what completes it: see ``Adapter.read``."""
-        weights = np.empty(layout.size, np.float32)
+        weights = layout.empty()
         return weights, self.adapter.read(layout.views(weights))
 
     def buffers(self, layout: Layout, unless: Buffers | None = None) -> Buffers:

@@ -118,18 +118,12 @@ class Node:
         for round in range(desk.head + 1, desk.head + 1 + run.fragments):
             fragment = round % run.fragments
             delta = self.outbox.outstanding.get(fragment)
-            if fragment in desk.stuck:
+            offered = delta is not None and (delta.stored or context.options.closes_rounds)
+            if fragment in desk.stuck or (offered and self.replicas.reached(fragment, desk.head)):
                 furthest = round
-            elif delta is None:
-                # A round waits for the parting delta that is about to be made for it.
-                if fragment in desk.owed:
-                    return round - 1
-            elif not self.replicas.reached(fragment, desk.head):
+            elif delta is not None or fragment in desk.owed:
+                # This round has to wait until it is clear what the leaver has for it.
                 break
-            elif delta.stored or context.options.closes_rounds:
-                furthest = round
-            else:
-                return round - 1
         return furthest
 
     async def _open_parting_rounds(self) -> None:

@@ -64,7 +64,7 @@ class Openings:
             await context.pulse.until(lambda: desk.opened < desk.head + context.in_flight)
             if not backlog:
                 elapsed = context.now() - self._called_at
-                delay = context.poll_delay(elapsed, context.expected_gap())
+                delay = context.poll_delay(elapsed, context.gap.value)
                 await context.pulse.until(lambda: self._requested > desk.opened, delay)
             round = desk.opened + 1
             marker = await self._marker(round, create=self._requested >= round)

@@ -94,7 +94,8 @@ class Outbox:
         context, fragment = self._context, drafts[0].anchor.layout.index
         wanted_at = drafts[0].wanted_at
         delta = self.outstanding[fragment] = await self._address(drafts.pop())
-        context.pulse.notify()
+        context.desk.encoding = False
+        context.alert()
         await context.pulse.unless(
             lambda: self.outstanding.get(fragment) is not delta, self._deliver(delta, wanted_at)
         )

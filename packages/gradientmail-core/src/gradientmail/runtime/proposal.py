@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from typing import Self
 
 import msgspec
-import numpy as np
 
 from gradientmail.backends import NumpyBackend
 from gradientmail.codecs import codec_named
@@ -28,10 +27,10 @@ from gradientmail.serialization import Floats
 
 @dataclass(frozen=True)
 class Proposal:
-    """A record that lacks only its place in the chain, and the version that it would commit."""
+    """A record that lacks only its place in the chain, its update, and what it makes needless."""
 
     record: RoundRecord
-    replica: Replica
+    payload: Payload | None = None
     litter: Sequence[str] = ()
 
     def amended(self, **fields: object) -> Self:
@@ -56,27 +55,28 @@ def unchanged(
         steps=earlier.steps if earlier else 0,
         samples=earlier.samples if earlier else 0,
     )
-    return Proposal(record, replica.renumbered(version))
+    return Proposal(record)
 
 
 async def propose(context: Context, blank: Proposal, replica: Replica, inbox: Inbox) -> Proposal:
     """Merge what is sound in the inbox onto ``replica``, and upload the update."""
-    record, result = blank.record, blank.replica
+    record, payload = blank.record, None
     exact = await _resolve_absolute(context, replica, inbox)
     await _screen(replica, inbox, record.scale)
     while members := [inbox.accepted[key] for key in sorted(inbox.accepted)]:
         weights = _weights(context, members)
         try:
-            update, payload = await _merge(context, record, replica, members, weights, exact)
+            async with context.merging:
+                update, payload = await _merge(context, record, replica, members, weights, exact)
         except UnusableError as error:
             inbox.reject(error.contribution.key, error.reason, error.damaged)
             continue
         backend = context.setup.exact_backend
-        stepping = asyncio.to_thread(replica.stepped, backend, payload, update.step)
-        result, _ = await together(stepping, context.run.upload(update.stem, payload.parts))
+        digesting = asyncio.to_thread(replica.next_digest, backend, payload, update.step)
+        digest, _ = await together(digesting, context.run.upload(update.stem, payload.parts))
         record = msgspec.structs.replace(
             record,
-            digest=result.digest,
+            digest=digest,
             update=update,
             participants=tuple(
                 _participant(member, weight, record.round)
@@ -92,7 +92,7 @@ async def propose(context: Context, blank: Proposal, replica: Replica, inbox: In
         rejected=tuple(inbox.rejected[key] for key in sorted(inbox.rejected)),
         spent=screening.spend(record.spent, [*inbox.accepted, *inbox.rejected], record.round),
     )
-    return Proposal(record, result, inbox.litter())
+    return Proposal(record, payload, inbox.litter())
 
 
 async def _resolve_absolute(
@@ -103,7 +103,7 @@ async def _resolve_absolute(
 
     def subtract(member: Contribution, readers: Sequence[PartReader]) -> Contribution:
         sent = Payload(layout, "fp32", [reader.part for reader in readers], member.key.stem)
-        weights = found[member.key] = np.empty_like(replica.weights)
+        weights = found[member.key] = layout.empty()
         for _, span, block in sent.blocks(backend):
             weights[span] = block
         delta = Payload.encode(backend, layout, "fp32", replica.weights - weights, {})
@@ -177,7 +177,9 @@ async def _merge(
 
     length, payload = await asyncio.to_thread(encode)
     stem = keys.update(record.fragment, record.round, context.learner, context.incarnation)
-    return Update(stem=stem, codec=codec, size=payload.size, norm=length, step=step), payload
+    return Update(
+        stem=stem, codec=codec, size=payload.size, norm=length, step=step
+    ), dataclasses.replace(payload, stem=stem)
 
 
 def _rate(member: Contribution) -> float:

@@ -1,10 +1,12 @@
 """Keeping each fragment's replica at the head of the log."""
 
 import asyncio
+import dataclasses
 
 from gradientmail.errors import CorruptObjectError
 from gradientmail.events import DamageFound
 from gradientmail.protocol import keys
+from gradientmail.protocol.manifest import PART_SIZE
 from gradientmail.protocol.replica import Replica
 from gradientmail.rounds.roster import REPAIR_LEASES
 from gradientmail.rounds.timing import Recent
@@ -14,31 +16,30 @@ from gradientmail.runtime.keeper import keyframe_period
 from gradientmail.runtime.log import Log
 from gradientmail.runtime.outbox import Outbox
 
-_AT_ONCE = 2
-
 
 class Replicas:
     """Applies each record's update, and leaves the trainer a correction.
 
     Attributes:
         held: By fragment, the newest version that this node has.
-        offered: Versions that this node computed as closer, which spare it a download.
         lost: The fragments whose next version nobody has supplied, with the damage.
     """
 
     def __init__(self, context: Context, log: Log, outbox: Outbox) -> None:
         self.held: dict[int, Replica] = {}
-        self.offered: dict[int, Replica] = {}
         self.lost: dict[int, CorruptObjectError] = {}
         self._context, self._log, self._outbox = context, log, outbox
-        # A version in the making costs as much memory as the one it replaces.
-        self._turns = asyncio.Semaphore(_AT_ONCE)
+        # A version in the making costs as much memory as the one it replaces. Large ones take
+        # turns, and hide the latency behind their own parts. Small ones hide it behind each other.
+        self._at_once = 1 if max(layout.size for layout in context.run.layouts) > PART_SIZE else 4
+        self._turns = asyncio.Semaphore(self._at_once)
         self._seconds = Recent()
         self._handed_over = False
 
     def start(self, founding: list[Replica]) -> None:
         """Follow every fragment, from a keyframe or from the founder's own version 0."""
-        self.held.update(enumerate(founding))
+        for layout, replica in zip(self._context.run.layouts, founding, strict=False):
+            self.held[layout.index] = dataclasses.replace(replica, layout=layout)
         for fragment in range(self._context.run.fragments):
             self._context.spawn(self._follow(fragment))
 
@@ -73,17 +74,15 @@ class Replicas:
 
     async def _next(self, fragment: int) -> Replica:
         context, run = self._context, self._context.run
-        held, offered = self.held.get(fragment), self.offered.get(fragment)
+        held = self.held.get(fragment)
         version, began = -1 if held is None else held.version, context.now()
         newest = run.version_at(fragment, context.desk.head)
         try:
-            if offered and offered.theta == await self._log.theta(fragment, version + 1):
-                return offered
             if held is not None and newest - version <= keyframe_period(context, fragment):
                 replica = await self._log.successor(held)
                 if fragment not in context.desk.stuck and newest - version > 2:
                     self._seconds.add(context.now() - began)
-                    self._outbox.warn_of_overload(self._seconds.value / _AT_ONCE)
+                    self._outbox.warn_of_overload(self._seconds.value / self._at_once)
                 return replica
             damage = CorruptObjectError(keys.folder("keyframes", fragment), "holds no keyframe")
         except CorruptObjectError as error:
@@ -102,23 +101,22 @@ class Replicas:
 
     async def _adopt(self, replica: Replica) -> None:
         context, desk, fragment = self._context, self._context.desk, replica.layout.index
-        before = self.held.get(fragment)
-        if before is not None and context.specs is not None and self._handed_over:
-            settlement = await self._outbox.settle(before, replica)
+        base = anchor_of(self.held[fragment]) if self._handed_over else None
+        settlement = await self._outbox.settle(base, replica) if base else None
+        self.held[fragment] = replica
+        self.lost.pop(fragment, None)
+        desk.stuck.discard(fragment)
+        context.pulse.notify()
+        if base is not None and context.specs is not None:
             # A correction that the trainer has not taken is replaced. The arithmetic is then left
             # to the trainer, so that one that is busy elsewhere does not pile up arrays.
             if untaken := desk.corrections.pop(fragment, None):
                 settlement = settlement or untaken.settlement
                 correction = Correction(untaken.base, anchor_of(replica), settlement)
             else:
-                correction = Correction(anchor_of(before), anchor_of(replica), settlement)
+                correction = Correction(base, anchor_of(replica), settlement)
                 correction = await asyncio.to_thread(correction.prepare, context.specs)
             desk.corrections[fragment] = correction
-        self.held[fragment] = replica
-        if fragment in self.offered and self.offered[fragment].version <= replica.version:
-            del self.offered[fragment]
-        self.lost.pop(fragment, None)
-        desk.stuck.discard(fragment)
         context.alert()
 
     async def _recover(self, fragment: int, damage: CorruptObjectError) -> None:

@@ -244,7 +244,7 @@ class Trainer:
                 self._due = min(self._due, account.since.steps + enough)
                 continue
             account.wanted_at = account.wanted_at or self._context.now()
-            if len(desk.uploading) < _UPLOADS:
+            if self._has_room():
                 self._send(account)
 
     def _send_parting(self) -> None:
@@ -255,12 +255,18 @@ class Trainer:
                 desk.owed.discard(fragment)
                 continue
             desk.owed.add(fragment)
-            if account.sent is None and self._context.leaving and len(desk.uploading) < _UPLOADS:
+            # The next round's delta always goes, as the others are waiting behind it.
+            crowded = round > head + 1 and sum(bool(a.sent) for a in self.accounts) > _UPLOADS
+            if account.sent is None and self._context.leaving and self._has_room() and not crowded:
                 self._send(account)
+
+    def _has_room(self) -> bool:
+        return not self.desk.encoding and len(self.desk.uploading) < _UPLOADS
 
     def _send(self, account: Account) -> None:
         loss = None if self._loss is None else self._model.adapter.defer(self._loss)
         draft = account.draft(self._now(), loss, self._leaving)
+        self.desk.encoding = True
         self.desk.uploading.add(account.anchor.layout.index)
         self.host.post(functools.partial(self.node.outbox.send, draft))
 

@@ -1,0 +1,50 @@
+"""Fragment-sized arrays, recycled."""
+
+import contextlib
+import mmap
+import weakref
+from collections import deque
+
+import numpy as np
+
+from gradientmail.serialization import Floats
+
+_SMALL = 1 << 16
+_KEPT = 3
+
+
+class Pool:
+    """Hands out float32 arrays, and takes each back when its last view is gone.
+
+    Touching fresh pages costs several copies, and the allocator's per-thread heaps hold on to what
+    is freed. A few mappings of our own, used again and again, avoid both. Any thread may call it.
+    """
+
+    def __init__(self) -> None:
+        # Finalizers run at any moment, so there is no lock: each use of this is one atomic call.
+        self._free: deque[mmap.mmap] = deque(maxlen=_KEPT)
+
+    def empty(self, size: int) -> Floats:
+        """An array with arbitrary contents."""
+        if size < _SMALL:
+            return np.empty(size, np.float32)
+        pages = self._reused(4 * size) or _mapped(4 * size)
+        array = np.frombuffer(pages, np.float32, size)
+        weakref.finalize(array, self._free.append, pages).atexit = False
+        return array
+
+    def _reused(self, length: int) -> mmap.mmap | None:
+        with contextlib.suppress(IndexError):
+            for _ in range(_KEPT):
+                if length <= len(pages := self._free.popleft()) <= length * 1.25:
+                    return pages
+                self._free.append(pages)
+        return None
+
+
+def _mapped(length: int) -> mmap.mmap:
+    # The margin lets a slightly larger fragment use it later, and costs nothing until then.
+    pages = mmap.mmap(-1, length + length // 8, access=mmap.ACCESS_COPY)
+    with contextlib.suppress(AttributeError, OSError):
+        pages.madvise(mmap.MADV_HUGEPAGE, 0, length)
+    return pages
