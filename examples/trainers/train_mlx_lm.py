@@ -1,0 +1,67 @@
+"""Fine-tune with mlx-lm's own LoRA trainer, as one learner of a run."""
+
+from pathlib import Path
+
+import mlx.core as mx
+import mlx.optimizers
+import mlx_lm
+from common import ACCUMULATION, ALGORITHM, BATCH, TEXT, parser, windows
+from mlx_lm.models import llama
+from mlx_lm.tuner import TrainingArgs, linear_to_lora_layers, train
+from mlx_lm.tuner.callbacks import TrainingCallback
+
+import gradientmail as gm
+
+
+class Report(TrainingCallback):
+    """mlx-lm calls this after every ``steps_per_report`` micro-batches: here, one step."""
+
+    def __init__(self, session: gm.Session, iterations: int):
+        self.session, self.iterations = session, iterations
+
+    def on_train_loss_report(self, info):
+        self.session.step(samples=BATCH * ACCUMULATION, loss=info["train_loss"])
+        if info["iteration"] == self.iterations:
+            # mlx-lm saves the adapters before train() returns.
+            self.session.close()
+
+
+def load(name: str | None):
+    if name:
+        model, tokenizer = mlx_lm.load(name)
+        return model, windows(tokenizer.encode(TEXT))
+    # The frozen base must be the same on every node.
+    mx.random.seed(0)
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2}
+    arguments = llama.ModelArgs(
+        model_type="llama", num_hidden_layers=1, vocab_size=256, rms_norm_eps=1e-5, **sizes
+    )
+    return llama.Model(arguments), windows()
+
+
+command_line = parser(__doc__)
+command_line.add_argument("--model", help="a name for mlx_lm.load (default: a tiny random Llama)")
+options = command_line.parse_args()
+model, data = load(options.model)
+model.freeze()
+linear_to_lora_layers(model, num_layers=1, config={"rank": 4, "scale": 4.0, "dropout": 0.0})
+Path(options.output).mkdir(parents=True, exist_ok=True)
+settings = TrainingArgs(
+    batch_size=BATCH,
+    iters=options.steps * ACCUMULATION,
+    grad_accumulation_steps=ACCUMULATION,
+    steps_per_report=ACCUMULATION,
+    adapter_file=Path(options.output) / "adapters.safetensors",
+)
+with gm.Session(
+    model, mailbox=options.mailbox, algorithm=ALGORITHM, learner_id=options.id
+) as session:
+    session.wait_for(learners=options.learners)
+    train(
+        model,
+        mlx.optimizers.Adam(learning_rate=3e-3),
+        [(window, 0) for window in data],
+        args=settings,
+        training_callback=Report(session, settings.iters),
+    )
+print(session.progress)

@@ -1,0 +1,198 @@
+"""The callbacks inside the real trainers, and the examples as two processes each."""
+
+import pytest
+
+import gradientmail as gm
+from support.runs import committed_steps, leases, records
+
+torch = pytest.importorskip("torch")
+
+ALGORITHM = gm.DiLoCo(sync_every=4, fragments=1)
+DATA = torch.linspace(-1, 1, 24 * 3).reshape(24, 3)
+
+
+class Regression(torch.nn.Module):
+    """Its gradients overflow at the calls in ``overflows``."""
+
+    def __init__(self, overflows=()):
+        super().__init__()
+        self.linear = torch.nn.Linear(3, 1)
+        self.calls, self.overflows = 0, overflows
+
+    def forward(self, x, return_loss=True):
+        self.calls += 1
+        loss = (self.linear(x).float() - 1).square().mean()
+        return {"loss": loss * (float("inf") if self.calls in self.overflows else 1)}
+
+
+def stored(mailbox, prefix=""):
+    gm.load(model := Regression(), mailbox)
+    return {prefix + name: value.tolist() for name, value in model.state_dict().items()}
+
+
+def as_lists(state):
+    return {name: value.tolist() for name, value in state.items()}
+
+
+def join_with_other_work(mailbox):
+    """Commit a change that a trainer holds only once it has flushed."""
+    with gm.Session(model := Regression(), mailbox=mailbox) as session:
+        model.linear.bias.data += 0.25
+        session.step(samples=1)
+
+
+def describe_the_hugging_face_callback():
+    @pytest.fixture
+    def make(tmp_path):
+        transformers = pytest.importorskip("transformers")
+        from gradientmail_torch.huggingface import GradientMailCallback
+
+        def make(model, callbacks=(), algorithm=ALGORITHM, **settings):
+            settings = {"max_steps": 10, "logging_steps": 5, "learning_rate": 0.05, **settings}
+            arguments = transformers.TrainingArguments(
+                tmp_path / "out",
+                per_device_train_batch_size=3,
+                gradient_accumulation_steps=2,
+                use_cpu=True,
+                report_to=[],
+                **settings,
+            )
+            data = [{"x": x} for x in DATA]
+            trainer = transformers.Trainer(
+                model, arguments, train_dataset=data, eval_dataset=data, callbacks=list(callbacks)
+            )
+            options = {"mailbox": tmp_path / "run", "algorithm": algorithm, "learner_id": "hf"}
+            trainer.add_callback(callback := GradientMailCallback(trainer, **options))
+            return trainer, callback
+
+        return make
+
+    def it_counts_optimizer_steps_logs_and_flushes_before_the_last_checkpoint(make, tmp_path):
+        from safetensors.torch import load_file
+        from transformers import TrainerCallback
+
+        logged = []
+
+        class Logger(TrainerCallback):
+            def on_log(self, args, state, control, logs, **_):
+                logged.append(logs.get("gradientmail/samples"))
+
+            def on_step_begin(self, args, state, control, **_):
+                if state.global_step == 9:
+                    join_with_other_work(tmp_path / "run")
+
+        trainer, _ = make(Regression(), [Logger()])
+        trainer.train()
+        assert committed_steps(records(tmp_path / "run"), "hf") == 10
+        assert logged[-1] == 10 * 2 * 3 + 1
+        saved = load_file(tmp_path / "out/checkpoint-10/model.safetensors")
+        assert as_lists(saved) == stored(tmp_path / "run")
+        assert not leases(tmp_path / "run")
+
+    # A fused optimizer skips on the device, where not even the Trainer learns of it.
+    @pytest.mark.parametrize(("optim", "steps"), [("adamw_torch", 8), ("adamw_torch_fused", 10)])
+    def it_survives_the_steps_that_a_scaler_skips(make, optim, steps):
+        trainer, callback = make(Regression(overflows={3, 8}), max_grad_norm=0, optim=optim)
+        trainer.accelerator.scaler = torch.amp.GradScaler("cpu")
+        trainer.train()
+        progress = callback.session.progress
+        assert (progress.steps, progress.samples) == (steps, 6 * steps)
+
+    def it_does_not_publish_the_best_checkpoint_as_work(make, tmp_path):
+        from safetensors.torch import load_file
+
+        worst_is_best = {"metric_for_best_model": "loss", "greater_is_better": True}
+        every = {"eval_strategy": "steps", "eval_steps": 5, "save_steps": 5}
+        trainer, _ = make(Regression(), load_best_model_at_end=True, **worst_is_best, **every)
+        trainer.train()
+        last = as_lists(load_file(tmp_path / "out/checkpoint-10/model.safetensors"))
+        assert stored(tmp_path / "run") == last != as_lists(trainer.model.state_dict())
+
+
+def describe_the_lightning_callback():
+    @pytest.fixture
+    def fit(tmp_path):
+        lightning = pytest.importorskip("lightning")
+        from gradientmail_torch.lightning import GradientMailCallback
+
+        class Module(lightning.LightningModule):
+            def __init__(self, net, before_step):
+                super().__init__()
+                self.net, self.before_step = net, before_step
+
+            def training_step(self, batch):
+                self.before_step(self.net.calls)
+                return self.net(batch)
+
+            def configure_optimizers(self):
+                return torch.optim.SGD(self.parameters(), lr=0.05)
+
+        def fit(net, before_step=lambda calls: None, **settings):
+            callback = GradientMailCallback(
+                mailbox=tmp_path / "run",
+                algorithm=ALGORITHM,
+                adapter_options={"rename": {"net.*": "*"}},
+            )
+            trainer = lightning.Trainer(
+                accelerator="cpu",
+                callbacks=[callback],
+                accumulate_grad_batches=3,
+                logger=lightning.pytorch.loggers.CSVLogger(tmp_path),
+                log_every_n_steps=2,
+                **settings,
+            )
+            trainer.fit(Module(net, before_step), torch.utils.data.DataLoader(DATA, batch_size=3))
+            return trainer, callback.session.progress
+
+        return fit
+
+    @pytest.mark.parametrize("length", [{"max_epochs": 2}, {"max_steps": 6}])
+    def it_counts_optimizer_steps_logs_and_flushes_before_the_last_checkpoint(
+        fit, tmp_path, length
+    ):
+        def before_step(calls):
+            if calls == 15:
+                join_with_other_work(tmp_path / "run")
+
+        trainer, progress = fit(Regression(), before_step, **length)
+        assert (progress.steps, progress.samples) == (6 + 1, 48 + 1)
+        saved = torch.load(trainer.checkpoint_callback.best_model_path)["state_dict"]
+        assert as_lists(saved) == stored(tmp_path / "run", "net.")
+        header, *rows = next(tmp_path.rglob("metrics.csv")).read_text().splitlines()
+        last = dict(zip(header.split(","), rows[-1].split(","), strict=True))
+        assert last["gradientmail/samples"] == "49"
+
+    def it_leaves_out_the_steps_that_a_scaler_skips(fit):
+        from lightning.pytorch.plugins import MixedPrecision
+
+        scaling = MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", init_scale=4))
+        _, progress = fit(Regression(overflows={5}), max_epochs=2, plugins=[scaling])
+        assert (progress.steps, progress.samples) == (5, 39)
+
+    def it_leaves_the_run_when_training_fails(fit, tmp_path):
+        with pytest.raises(ZeroDivisionError):
+            fit(Regression(), lambda calls: 1 / (calls - 4), max_epochs=1)
+        assert not leases(tmp_path / "run")
+        assert not records(tmp_path / "run")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("example", "library"),
+    [
+        ("huggingface", "transformers"),
+        ("lightning", "lightning"),
+        ("accelerate", "accelerate"),
+        ("mlx_lm", "mlx_lm"),
+    ],
+)
+def test_two_processes_of_an_example_train_together(start, tmp_path, example, library):
+    pytest.importorskip(library)
+    command = (f"examples/trainers/train_{example}.py", tmp_path / "run", "--learners", 2)
+    for process in [start(*command, "--id", name, "--output", tmp_path / name) for name in "ab"]:
+        process.finish()
+    log = records(tmp_path / "run")
+    assert [committed_steps(log, name, index) for name in "ab" for index in (0, 1)] == [40] * 4
+    assert any(len(record.participants) == 2 for record in log)
+    losses = [p.loss for record in log for p in record.participants if p.loss]
+    assert losses[-1] < losses[0]
