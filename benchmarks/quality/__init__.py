@@ -1,0 +1,1 @@
+"""Held-out loss through real sessions, beside data-parallel training and one learner alone."""

@@ -1,0 +1,49 @@
+"""From each trial's losses to differences with intervals, and to Markdown."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from benchmarks.quality.plan import Table
+from gradientmail.comparison import Scores, compare
+
+
+def summarize(table: Table, trials: Mapping[str, dict]) -> list[dict]:
+    """The rows that have all their seeds. Intervals resample files, after averaging over seeds."""
+    rows, first = [], None
+    for name, trial in table.rows.items():
+        results = [trials.get(trial.key(seed)) for seed in table.seeds]
+        if not all(results):
+            if first is None:
+                break
+            continue
+        losses = np.array([result["losses"] for result in results])
+        row = {"name": name, "loss": round(losses.mean(), 4)}
+        if size := results[0].get("delta_bytes_per_parameter"):
+            row["delta_bytes_per_parameter"] = size
+        if first is None:
+            first = losses
+        else:
+            found = compare(Scores.of(first.mean(0)), Scores.of(losses.mean(0))).overall
+            percent = 100 / found.mean_a
+            row["percent"] = round(found.difference * percent, 2)
+            row["interval"] = [round(end * percent, 2) for end in found.interval]
+            row["by_seed"] = (100 * (losses.mean(1) / first.mean(1) - 1)).round(2).tolist()
+        rows.append(row)
+    return rows
+
+
+def markdown(table: Table, rows: list[dict]) -> str:
+    """One table, as docs/quality.md shows it."""
+    lines = [f"| {table.title} | Loss | Against the first row | 95% interval | By seed |"]
+    lines.append("|---|---|---|---|---|")
+    for row in rows:
+        cells = [row["name"], f"{row['loss']:.4f}", "", "", ""]
+        if "percent" in row:
+            cells[2:] = [
+                f"{row['percent']:+.2f}%",
+                "{:+.2f} to {:+.2f}".format(*row["interval"]),
+                ", ".join(f"{percent:+.2f}" for percent in row["by_seed"]),
+            ]
+        lines.append(f"| {' | '.join(cells)} |")
+    return "\n".join(lines)

@@ -1,0 +1,90 @@
+"""One training run, from a seed to the held-out loss of each file."""
+
+import json
+import math
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+
+import gradientmail as gm
+from benchmarks.quality.fleet import Fleet
+from benchmarks.quality.model import Copies
+from benchmarks.quality.text import Text
+
+LEARNERS, BATCH = 4, 8
+WARM_UP, DELAY = 40, 6
+
+
+@dataclass(frozen=True)
+class Trial:
+    """What to train.
+
+    Attributes:
+        method: ``sessions``, ``data parallel`` or ``alone``. All draw the same samples.
+        settings: Where the run's ``DiLoCo`` differs from the defaults.
+        delay: The steps between a delta and its commit.
+        batches: The windows that each learner trains on in a step.
+        lr: The peak learning rate of AdamW.
+    """
+
+    steps: int
+    method: str = "sessions"
+    settings: Mapping[str, object] = field(default_factory=dict)
+    delay: int = DELAY
+    batches: tuple[int, ...] = (BATCH,) * LEARNERS
+    lr: float = 3e-3
+
+    def key(self, seed: int) -> str:
+        """Names the result. Defaults are spelled out, so none outlives a change of them."""
+        parts: dict[str, object] = {"method": self.method, "steps": self.steps, "seed": seed}
+        parts["lr"] = self.lr
+        if self.method == "sessions":
+            algorithm = gm.DiLoCo(**self.settings).to_dict()
+            parts |= {"delay": self.delay, "batches": self.batches, **algorithm}
+        return " ".join(f"{k}={json.dumps(v)}" for k, v in parts.items()).replace('"', "")
+
+    def run(self, text: Text, seed: int) -> dict[str, object]:
+        """Train, and score the final model."""
+        began, together = time.process_time(), self.method == "sessions"
+        model = Copies(LEARNERS if together else 1, seed)
+        result: dict[str, object] = {}
+        if together:
+            modules = [model.module(index) for index in range(LEARNERS)]
+            fleet = Fleet(modules, gm.DiLoCo(**self.settings), self.delay)
+            for _ in self._train(model, text, seed):
+                fleet.step(self.batches)
+            rounds = fleet.close()
+            model = Copies(1, seed)
+            gm.load(model.module(0), fleet.mailbox)
+            size = sum(weight.numel() for weight in model.weights.values())
+            cycles = len(rounds) / gm.DiLoCo(**self.settings).fragments
+            sent = sum(record.participants[0].size for record in rounds)
+            result["delta_bytes_per_parameter"] = round(sent / cycles / size, 3)
+        else:
+            for _ in self._train(model, text, seed):
+                pass
+        with torch.no_grad():
+            losses = [round(model.losses(file[None]).mean().item(), 4) for file in text.held_out]
+        return result | {"cpu_seconds": round(time.process_time() - began, 1), "losses": losses}
+
+    def _train(self, model: Copies, text: Text, seed: int):
+        """Yields after each step. AdamW works value by value, so the copies stay independent."""
+        optimizer = torch.optim.AdamW(model.weights.values(), betas=(0.9, 0.99), fused=True)
+        generator, batches = np.random.default_rng(seed), torch.tensor(self.batches)[:, None]
+        shares = (torch.arange(BATCH) < batches) / batches
+        for step in range(self.steps):
+            decay = 0.55 + 0.45 * math.cos(math.pi * step / self.steps)
+            optimizer.param_groups[0]["lr"] = self.lr * min((step + 1) / WARM_UP, decay)
+            windows = text.batch(generator, LEARNERS, BATCH)
+            if self.method == "sessions":
+                loss = (model.losses(windows) * shares).sum()
+            else:
+                ours = windows[0] if self.method == "alone" else windows.flatten(0, 1)
+                loss = model.losses(ours[None]).mean()
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+            yield
