@@ -6,6 +6,7 @@ from gradientmail.algorithms import DiLoCo
 from gradientmail.events import Event
 from gradientmail.learner import Learner
 from gradientmail.mailbox import Location
+from gradientmail.preflight import Preflight
 from gradientmail.settings import Options
 
 
@@ -32,6 +33,7 @@ class Session(Learner):
         backend: The array library for codecs and merges: ``numpy``, ``torch`` or ``mlx``.
         poll_interval: Seconds between looks at the mailbox. By default they follow the run's pace.
         options: Roles, deadlines and retention.
+        preflight: A loss and gradients that the founder records, and joiners must reproduce.
     """
 
     _may_close_rounds = True
@@ -47,6 +49,7 @@ class Session(Learner):
         backend: str = "numpy",
         poll_interval: float | None = None,
         options: Options | None = None,
+        preflight: Preflight | None = None,
     ) -> None:
         super().__init__(
             model,
@@ -57,5 +60,6 @@ class Session(Learner):
             backend=backend,
             poll_interval=poll_interval,
             options=options,
+            preflight=preflight,
         )
         self.start()

@@ -57,6 +57,9 @@ def fork(
     reset_momentum: Annotated[
         bool, typer.Option("--reset-momentum", help="Start the outer optimizer afresh.")
     ] = False,
+    drop_preflight: Annotated[
+        bool, typer.Option("--drop-preflight", help="Admit learners without the run's preflight.")
+    ] = False,
     as_json: AsJson = False,
 ) -> None:
     """Start a new run from a round of another: to roll back, or to change settings."""
@@ -67,6 +70,7 @@ def fork(
             round=terminal.chosen(round),
             settings=dict(map(_setting, settings or ())),
             keep_momentum=not reset_momentum,
+            keep_preflight=not drop_preflight,
             on_progress=bar,
         )
     if as_json:
@@ -75,6 +79,7 @@ def fork(
     return terminal.say(
         f"Forked round {new.round} into {new.url}, {momentum}.",
         *(f"  {name}: {old} -> {now}" for name, (old, now) in new.changed.items()),
+        *(["Learners must pass the same preflight."] if new.preflight_kept else []),
         "Point the learners there. Those that leave `algorithm` out take its settings.",
     )
 

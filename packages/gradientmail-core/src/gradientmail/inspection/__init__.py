@@ -12,6 +12,7 @@ from gradientmail.inspection._gc import Collection, gc
 from gradientmail.inspection._learners import LearnerStatus
 from gradientmail.inspection._pins import CheckpointInfo, checkpoints, pin, unpin
 from gradientmail.inspection._planning import Link, Plan
+from gradientmail.inspection._preflight import preflight_reference
 from gradientmail.inspection._receipt import Receipt
 from gradientmail.inspection._report import Report, report
 from gradientmail.inspection._status import Status, status, watch
@@ -39,6 +40,7 @@ __all__ = [
     "fork",
     "gc",
     "pin",
+    "preflight_reference",
     "report",
     "status",
     "unpin",

@@ -21,6 +21,7 @@ from gradientmail.inspection._work import Meter, OnProgress, at_round
 from gradientmail.learner.background import run_blocking
 from gradientmail.loading import Assembler, open_patiently, open_run
 from gradientmail.mailbox import Location
+from gradientmail.preflight import storage
 from gradientmail.protocol.checkpoints import replica_at
 from gradientmail.protocol.layout import Layout, layouts
 from gradientmail.protocol.manifest import Manifest
@@ -43,6 +44,7 @@ class Fork:
         round: The source's round that it starts from.
         changed: The settings that differ from the source's, each with its old and new value.
         momentum_kept: Whether the outer optimizer goes on from the source's state.
+        preflight_kept: Whether learners must pass the source's preflight.
     """
 
     url: str
@@ -50,6 +52,7 @@ class Fork:
     round: int
     changed: Mapping[str, tuple[Any, Any]]
     momentum_kept: bool
+    preflight_kept: bool
 
 
 def fork(
@@ -59,6 +62,7 @@ def fork(
     round: int | str | None = None,
     settings: Mapping[str, Any] | None = None,
     keep_momentum: bool = True,
+    keep_preflight: bool = True,
     on_progress: OnProgress = None,
 ) -> Fork:
     """Found a run in the empty ``target``, from a round of ``source``, which is only read.
@@ -68,6 +72,7 @@ def fork(
         settings: New values for fields of ``DiLoCo`` and of ``Retention``. A default that follows
             from a changed field, as ``in_flight`` does from ``fragments``, follows it again.
         keep_momentum: Carry the outer optimizer's state over, if the new one is of the same kind.
+        keep_preflight: Carry the preflight's reference over, if the source has one.
     """
     run, mailbox = run_blocking(open_run(source)), open_patiently(target)
     draft = _draft(run.manifest, settings or {})
@@ -75,6 +80,8 @@ def fork(
     old, new = run.manifest.algorithm, draft.algorithm
     keep = keep_momentum and old.outer_optimizer == new.outer_optimizer and new.momentum > 0
     slots = new.optimizer().slots if keep else 0
+    vetted = keep_preflight and run.manifest.preflight is not None
+    reference = run_blocking(storage.download(run)) if vetted else None
 
     async def start(at: int) -> Fork:
         tensors = await _read(run, at, slots, on_progress)
@@ -85,7 +92,7 @@ def fork(
             founder=f"fork of {run.manifest.run} at round {at}",
             digests=tuple(replica.digest for replica in replicas),
         )
-        if (await admission.found(mailbox, manifest, replicas)).run != manifest.run:
+        if (await admission.found(mailbox, manifest, replicas, reference)).run != manifest.run:
             raise ConfigurationError(
                 f"Another run was founded in {mailbox.url} meanwhile. Fork into an empty location."
             )
@@ -93,7 +100,12 @@ def fork(
         before, after = _settings(run.manifest), _settings(manifest)
         changed = {name: (before[name], now) for name, now in after.items() if before[name] != now}
         return Fork(
-            url=mailbox.url, run=manifest.run, round=at, changed=changed, momentum_kept=kept
+            url=mailbox.url,
+            run=manifest.run,
+            round=at,
+            changed=changed,
+            momentum_kept=kept,
+            preflight_kept=vetted,
         )
 
     return run_blocking(at_round(run, round, start))
@@ -121,6 +133,7 @@ def _draft(manifest: Manifest, changes: Mapping[str, Any]) -> Manifest:
         settings=new.to_dict(),
         retention=dataclasses.replace(manifest.retention, **retention),
         regions=regions,
+        preflight=None,
     )
 
 

@@ -12,7 +12,16 @@ from gradientmail.protocol.checkpoints import trim_key
 from gradientmail.protocol.run import Run
 
 Kind: TypeAlias = Literal[
-    "manifest", "record", "keyframe", "update", "delta", "marker", "lease", "claim", "sign"
+    "manifest",
+    "preflight",
+    "record",
+    "keyframe",
+    "update",
+    "delta",
+    "marker",
+    "lease",
+    "claim",
+    "sign",
 ]
 
 _ATTEMPTS = 5
@@ -28,6 +37,8 @@ def kind_of(run: Run, key: str) -> Kind | None:
     """What the run keeps at ``key``, or None if it would never write there. A sign is empty."""
     if key == keys.MANIFEST:
         return "manifest"
+    if stem_of(key) in (keys.preflight(run.manifest.run), keys.preflight_arrays(run.manifest.run)):
+        return "preflight"
     if delta := keys.DeltaKey.parse(key):
         return "delta" if delta.fragment < run.fragments else None
     if keys.LeaseKey.parse(key):

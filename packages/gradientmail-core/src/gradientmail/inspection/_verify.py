@@ -14,6 +14,7 @@ from gradientmail.learner.background import run_blocking
 from gradientmail.limits import MAX_SLOTS
 from gradientmail.loading import open_patiently
 from gradientmail.mailbox import Location, Mailbox, open_mailbox
+from gradientmail.preflight import storage
 from gradientmail.protocol import keys
 from gradientmail.protocol.concurrency import each
 from gradientmail.protocol.records import Claim, Lease, Marker
@@ -56,6 +57,8 @@ async def _verify(location: Location, on_progress: OnProgress) -> Audit:
         if replica := await replay.replay(fragment, meter):
             await asyncio.to_thread(fingerprint.add, replica)
         complete = complete and replica is not None
+    if run.manifest.preflight:
+        await _check_preflight(run, replay)
     await _check_the_rest(run, replay, kinds, sizes, on_progress)
     notes = list(_notes(head, kinds, sorted(sizes.keys() - kinds.keys())))
     receipt = None
@@ -89,6 +92,19 @@ async def _head(run: Run, store: Mailbox) -> int:
     return head
 
 
+async def _check_preflight(run: Run, replay: Replay) -> None:
+    async def check(index: int) -> None:
+        try:
+            await storage.read_part(run, index)
+        except CorruptObjectError as error:
+            replay.note(error)
+
+    try:
+        await each(check, range((await storage.describe(run)).parts))
+    except CorruptObjectError as error:
+        replay.note(error)
+
+
 async def _check_the_rest(
     run: Run,
     replay: Replay,
@@ -119,7 +135,7 @@ async def _check_the_rest(
         meter.advance()
 
     read = {keys.MANIFEST, *map(keys.record, replay.records), *replay.checked}
-    rest = [key for key in kinds if stem_of(key) not in read]
+    rest = [key for key in kinds if stem_of(key) not in read and kinds[key] != "preflight"]
     meter = Meter(on_progress, "Checking the rest", len(rest))
     await each(check, rest, 8)
 

@@ -17,6 +17,7 @@ from gradientmail.errors import ConfigurationError
 from gradientmail.events import Event
 from gradientmail.limits import MAX_ID_BYTES
 from gradientmail.mailbox import Location, open_mailbox
+from gradientmail.preflight import Preflight
 from gradientmail.runtime.context import Setup
 from gradientmail.settings import Options, positive, whole, word
 
@@ -29,11 +30,16 @@ def make_setup(
     poll_interval: float | None,
     on_event: Callable[[Event], None] | None,
     options: Options | None,
+    preflight: Preflight | None = None,
 ) -> Setup:
     """Check every argument before anything is read or written."""
     for name, value, kind in (("algorithm", algorithm, DiLoCo), ("options", options, Options)):
         if value is not None and not isinstance(value, kind):
             raise ConfigurationError(f"{name} must be gm.{kind.__name__}(...), not {value!r}.")
+    if not isinstance(preflight, Preflight | None):
+        raise ConfigurationError(
+            f"preflight must be gradientmail.preflight.Preflight(...), not {preflight!r}."
+        )
     if on_event is not None and not callable(on_event):
         raise ConfigurationError(f"on_event must be a function of one event, not {on_event!r}.")
     name = word("backend", backend)
@@ -45,6 +51,7 @@ def make_setup(
         options=options or Options(),
         poll_interval=None if poll_interval is None else positive("poll_interval", poll_interval),
         on_event=on_event,
+        preflight=preflight,
         backend=chosen,
         exact_backend=chosen if reproduces_numpy(chosen, algorithm or DiLoCo()) else NumpyBackend(),
     )

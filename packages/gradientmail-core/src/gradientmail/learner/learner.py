@@ -15,6 +15,7 @@ from gradientmail.learner.arguments import check_loss, make_setup, sample_count
 from gradientmail.learner.background import Background, drive
 from gradientmail.learner.signals import SignalGuard, Terminated
 from gradientmail.mailbox import Location
+from gradientmail.preflight import Preflight
 from gradientmail.runtime.desk import Progress
 from gradientmail.runtime.joining import join
 from gradientmail.runtime.model import Model
@@ -41,10 +42,11 @@ class Learner:
         backend: str = "numpy",
         poll_interval: float | None = None,
         options: Options | None = None,
+        preflight: Preflight | None = None,
     ) -> None:
         self._adapter = adapt(adapter)
         self._setup = make_setup(
-            mailbox, algorithm, learner_id, backend, poll_interval, on_event, options
+            mailbox, algorithm, learner_id, backend, poll_interval, on_event, options, preflight
         )
         if not self._may_close_rounds:
             options = dataclasses.replace(self._setup.options, closes_rounds=False)

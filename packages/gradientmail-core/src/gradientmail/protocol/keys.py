@@ -7,6 +7,7 @@ from typing import Literal, Self, TypeAlias, cast
 MANIFEST = "manifest.json"
 BOARD = "board/"
 PINS = "pins/"
+PREFLIGHT = "preflight/"
 
 State: TypeAlias = Literal["training", "idle", "leaving", "serving"]
 
@@ -88,6 +89,16 @@ def parse_pin(key: str) -> tuple[int, str] | None:
     """The round and the name, if ``key`` is a pin."""
     match = re.fullmatch(rf"{PINS}{_NUMBER}\.{_ID}", key)
     return match and (int(match[1]), unescape(match[2]))
+
+
+def preflight(run: str) -> str:
+    """The description of the reference that the founder of the run with this id recorded."""
+    return f"{PREFLIGHT}{run}/reference.json"
+
+
+def preflight_arrays(run: str) -> str:
+    """The stem of that reference's weights, batches and gradients."""
+    return f"{PREFLIGHT}{run}/arrays"
 
 
 def part(stem: str, index: int) -> str:

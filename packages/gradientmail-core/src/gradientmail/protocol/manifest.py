@@ -31,6 +31,7 @@ class Manifest(Document, frozen=True, kw_only=True):
         digests: Of each fragment's version 0, which name the first keyframes.
         part_size: The most trainable values in one part of a payload. A multiple of 4,096.
         exact_size: Regions of at most this many values bypass the codec.
+        preflight: The checksum of the reference that learners must reproduce, if there is one.
         time: The founder's wall clock, for display only.
     """
 
@@ -46,6 +47,7 @@ class Manifest(Document, frozen=True, kw_only=True):
     digests: tuple[Digest, ...]
     part_size: Annotated[int, Meta(ge=4096, le=1 << 26, multiple_of=4096)]
     exact_size: int = 256
+    preflight: Digest | None = None
 
     @property
     def algorithm(self) -> DiLoCo:

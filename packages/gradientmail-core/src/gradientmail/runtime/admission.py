@@ -11,6 +11,7 @@ from gradientmail.algorithms import DiLoCo
 from gradientmail.algorithms.partitions import divide
 from gradientmail.errors import ConfigurationError, DivergedError, MailboxError, MismatchError
 from gradientmail.limits import MAX_MANIFEST_BYTES, MAX_NOTE_BYTES, MAX_PARAMETERS, MAX_TENSORS
+from gradientmail.preflight import Reference, storage
 from gradientmail.protocol import keys
 from gradientmail.protocol.concurrency import each
 from gradientmail.protocol.layout import layouts
@@ -31,7 +32,8 @@ async def inspect(mailbox: PatientMailbox) -> Manifest | None:
         return manifest
     names = sorted(entry.key for entry in await mailbox.list(limit=1000))
     # Founders that raced or died leave only these. Consoles mark folders with hidden objects.
-    foreign = [name for name in names if not name.startswith(("keyframes/", "probes/", "."))]
+    litter = ("keyframes/", "probes/", keys.PREFLIGHT, ".")
+    foreign = [name for name in names if not name.startswith(litter)]
     if foreign and (manifest := await find_manifest(mailbox)) is None:
         raise ConfigurationError(
             f"{mailbox.url} has no {keys.MANIFEST}, but holds other things, such as {foreign[0]!r}."
@@ -109,15 +111,22 @@ def draft_run(setup: Setup, algorithm: DiLoCo, model: Model) -> tuple[Manifest, 
 
 
 async def found(
-    mailbox: PatientMailbox, manifest: Manifest, replicas: Sequence[Replica]
+    mailbox: PatientMailbox,
+    manifest: Manifest,
+    replicas: Sequence[Replica],
+    reference: Reference | None = None,
 ) -> Manifest:
     """Upload the first keyframes and then the manifest. Returns that of whichever founder won."""
+    if reference is not None:
+        manifest = await storage.upload(mailbox, manifest, reference)
     run = Run(mailbox, manifest)
     await each(lambda replica: run.upload(replica.theta.key, replica.keyframe()), replicas, 2)
     stored = await mailbox.decide(
         keys.MANIFEST, seal(keys.MANIFEST, manifest)[1], MAX_MANIFEST_BYTES
     )
     winner = read_manifest(stored, mailbox.url)
+    if reference is not None and winner.run != manifest.run:
+        await storage.discard(mailbox, manifest)
     await mailbox.delete(
         [
             keys.part(replica.theta.key, index)

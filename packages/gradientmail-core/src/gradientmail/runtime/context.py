@@ -12,6 +12,7 @@ from gradientmail.clock import Clock, MonotonicClock
 from gradientmail.errors import GradientMailError
 from gradientmail.events import Event
 from gradientmail.mailbox import Mailbox
+from gradientmail.preflight import Preflight
 from gradientmail.protocol.manifest import PART_SIZE
 from gradientmail.protocol.records import Pace
 from gradientmail.protocol.run import Run
@@ -48,6 +49,7 @@ class Setup:
     backend: Backend = field(default_factory=NumpyBackend)
     exact_backend: Backend = field(default_factory=NumpyBackend)
     part_size: int = PART_SIZE
+    preflight: Preflight | None = None
 
     def emit(self, event: Event) -> None:
         """Log an event and pass it on. A failing callback is logged, and does not end the run."""

@@ -6,10 +6,11 @@ from typing import Any, TypeVar
 
 from gradientmail.algorithms import DiLoCo
 from gradientmail.events import RunStarted
+from gradientmail.preflight import record, storage
 from gradientmail.protocol.patience import PatientMailbox
 from gradientmail.protocol.replica import Replica
 from gradientmail.protocol.run import Run, no_run
-from gradientmail.runtime import admission
+from gradientmail.runtime import admission, vetting
 from gradientmail.runtime.context import Context, Setup
 from gradientmail.runtime.model import Model
 from gradientmail.runtime.node import Node
@@ -42,27 +43,33 @@ async def join(host: Host, setup: Setup, model: Model | None) -> Node:
     manifest = await host.call(admission.inspect(mailbox))
     founding: list[Replica] = []
     if manifest is not None:
-        _check(setup, model, Run(mailbox, manifest))
+        await _check(host, setup, model, Run(mailbox, manifest))
         await host.call(admission.probe(mailbox))
     elif model is None or setup.options.join_only:
         raise await host.call(no_run(mailbox))
     else:
         draft, founding = admission.draft_run(setup, setup.algorithm or DiLoCo(), model)
+        reference = record(model.adapter, setup.preflight) if setup.preflight else None
         await host.call(admission.probe(mailbox))
-        manifest = await host.call(admission.found(mailbox, draft, founding))
+        manifest = await host.call(admission.found(mailbox, draft, founding, reference))
         if manifest.run == draft.run:
             size = sum(replica.layout.size for replica in founding)
             setup.emit(RunStarted(mailbox.url, size, len(founding)))
         else:
             founding = []
-            _check(setup, model, Run(mailbox, manifest))
+            await _check(host, setup, model, Run(mailbox, manifest))
     return await host.call(_start(setup, Run(mailbox, manifest), model, founding))
 
 
-def _check(setup: Setup, model: Model | None, run: Run) -> None:
+async def _check(host: Host, setup: Setup, model: Model | None, run: Run) -> None:
     if model is not None:
         model.check(run.manifest, run.mailbox.url)
     admission.check_settings(setup, run.manifest)
+    if model is not None:
+        vetting.require_agreement(setup.preflight, run)
+        if setup.preflight is not None:
+            reference = await host.call(storage.download(run))
+            vetting.vet(model, setup.preflight, reference, run.mailbox.url)
 
 
 async def _start(setup: Setup, run: Run, model: Model | None, founding: list[Replica]) -> Node:
