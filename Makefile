@@ -10,7 +10,8 @@ TOOLS := .tools
 CONSTRAINTS := requirements/constraints.txt
 REQUIREMENTS := $(filter-out $(CONSTRAINTS),$(wildcard requirements/*.txt))
 INSTALL := -m pip install --quiet --disable-pip-version-check --no-compile -c $(CONSTRAINTS)
-PACKAGE_CHECKS := check-core check-core-newest check-core-lowest check-mlx check-torch check-s3 check-gcs
+PACKAGE_CHECKS := check-core check-core-newest check-core-lowest check-mlx check-torch check-s3 check-gcs \
+	check-jax
 
 # Through the environment, a file name with spaces or quotes reaches the demo whole.
 export TEXT
@@ -55,7 +56,7 @@ bench-quality: venv ## Measure held-out loss
 
 check-packages: $(PACKAGE_CHECKS) ## Test each wheel alone, in a clean environment
 
-check-core check-mlx check-torch check-s3 check-gcs: check-%: wheels
+check-core check-mlx check-torch check-s3 check-gcs check-jax: check-%: wheels
 	.ci/check-package $* $(PYTHON)
 
 check-core-newest: wheels
@@ -69,7 +70,7 @@ check-install: wheels ## Run `gradientmail demo` from the wheels and from git, o
 
 wheels: .venv-build/.installed ## Build the distributions into dist/
 	rm -rf dist
-	for source in packages/* examples/plugins/gcs; do \
+	for source in packages/* examples/plugins/*; do \
 		.venv-build/bin/python -m build --quiet --quiet --no-isolation --outdir dist $$source || exit; \
 	done
 

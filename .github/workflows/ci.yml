@@ -27,7 +27,7 @@ jobs:
           - { os: ubuntu-latest, python: "3.11", targets: check-core check-core-lowest }
           - { os: ubuntu-latest, python: "3.x", targets: check-core }
           - { os: ubuntu-latest, python: "3.11", targets: check-torch }
-          - { os: ubuntu-latest, python: "3.11", targets: check-mlx }
+          - { os: ubuntu-latest, python: "3.11", targets: check-mlx check-jax }
           - { os: ubuntu-latest, python: "3.11", targets: check-s3 check-gcs, tools: true }
           - { os: ubuntu-latest, python: "3.11", targets: check-install }
           - { os: macos-latest, python: "3.13", targets: check-mlx }
