@@ -1,4 +1,4 @@
-"""The threads behind a node: one for its event loop, and a pool for requests and arithmetic."""
+"""The threads behind a node: one for its event loop, and a pool for arithmetic."""
 
 import asyncio
 import concurrent.futures
@@ -16,10 +16,11 @@ T = TypeVar("T")
 
 _MOST_WORKERS = 64
 _JOIN_SECONDS = 2.0
+_SIGNAL_SECONDS = 0.1
 
 
 class _DaemonPool(concurrent.futures.ThreadPoolExecutor):
-    """The standard pool joins its threads at exit, so a hung request would hold the process."""
+    """The standard pool holds the process at exit, and takes no work in ``atexit`` handlers."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -82,12 +83,15 @@ class Background(Host):
             raise ConfigurationError("on_event must not call the session. Set a flag instead.")
         future = asyncio.run_coroutine_threadsafe(work, self._loop)
         try:
+            # A signal that lands on another thread does not end a wait without a timeout.
+            while not future.done():
+                concurrent.futures.wait([future], _SIGNAL_SECONDS)
             return future.result()
         finally:
             future.cancel()
 
     def stop(self) -> None:
-        """End the threads. One that is stuck in a request is left to end by itself."""
+        """End the threads. A worker that is still busy is left to end by itself."""
         self._loop.call_soon_threadsafe(self._loop.stop)
         self._thread.join()
 

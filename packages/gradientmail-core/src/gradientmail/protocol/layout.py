@@ -42,14 +42,12 @@ class Segment:
 class Layout:
     """One fragment: its trainable pieces end to end, and its buffers, which ride in part 0."""
 
-    def __init__(
-        self, manifest: Manifest, index: int, specs: Mapping[str, ParameterSpec], pool: Pool
-    ) -> None:
+    def __init__(self, manifest: Manifest, index: int, specs: Mapping[str, ParameterSpec]) -> None:
         self.index = index
         self.size = 0
         self.pieces: list[Piece] = []
         self.buffers: dict[str, ParameterSpec] = {}
-        self._manifest, self._pool = manifest, pool
+        self._manifest, self.pool = manifest, Pool.shared()
         for region in manifest.regions[index]:
             spec = specs[region.name]
             if spec.role == "buffer":
@@ -97,7 +95,7 @@ class Layout:
 
     def empty(self) -> Floats:
         """A flat array with arbitrary contents."""
-        return self._pool.empty(self.size)
+        return self.pool.empty(self.size)
 
     def views(self, flat: Floats) -> dict[Region, Floats]:
         """Each region's stretch of a flat array."""
@@ -106,5 +104,5 @@ class Layout:
 
 def layouts(manifest: Manifest) -> list[Layout]:
     """The layout of every fragment."""
-    specs, pool = {spec.name: spec for spec in manifest.tensors}, Pool()
-    return [Layout(manifest, index, specs, pool) for index in range(len(manifest.regions))]
+    specs = {spec.name: spec for spec in manifest.tensors}
+    return [Layout(manifest, index, specs) for index in range(len(manifest.regions))]

@@ -4,8 +4,12 @@ import contextlib
 import mmap
 import weakref
 from collections import deque
+from collections.abc import Callable
+
+from typing import Any, ClassVar
 
 import numpy as np
+from numpy.typing import NDArray
 
 from gradientmail.serialization import Floats
 
@@ -20,6 +24,15 @@ class Pool:
     is freed. A few mappings of our own, used again and again, avoid both. Any thread may call it.
     """
 
+    _current: ClassVar[Callable[[], "Pool | None"]] = lambda: None
+
+    @classmethod
+    def shared(cls) -> "Pool":
+        """The process's pool. It goes, with what it keeps, once no run or array refers to it."""
+        pool = cls._current() or cls()
+        cls._current = weakref.ref(pool)
+        return pool
+
     def __init__(self) -> None:
         # Finalizers run at any moment, so there is no lock: each use of this is one atomic call.
         self._free: deque[mmap.mmap] = deque(maxlen=_KEPT)
@@ -33,6 +46,11 @@ class Pool:
         weakref.finalize(array, self._free.append, pages).atexit = False
         return array
 
+    def warm(self, size: int) -> None:
+        """See that an array is waiting with its pages touched, so the next taker need not wait."""
+        if not self._free:
+            self.empty(size)[:: mmap.PAGESIZE // 4] = 0
+
     def _reused(self, length: int) -> mmap.mmap | None:
         with contextlib.suppress(IndexError):
             for _ in range(_KEPT):
@@ -40,6 +58,15 @@ class Pool:
                     return pages
                 self._free.append(pages)
         return None
+
+
+def off_heap(array: NDArray[Any]) -> NDArray[Any]:
+    """A long-lived array in pages of its own, which go back to the system with it."""
+    if array.nbytes < _SMALL:
+        return array
+    moved = np.frombuffer(_mapped(array.nbytes), array.dtype, array.size).reshape(array.shape)
+    moved[...] = array
+    return moved
 
 
 def _mapped(length: int) -> mmap.mmap:

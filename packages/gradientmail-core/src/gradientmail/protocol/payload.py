@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self, TypeAlias
 
+import numpy as np
 from numpy.typing import NDArray
 
 from gradientmail.backends import Array, Backend
@@ -14,6 +15,7 @@ from gradientmail.codecs.base import norm
 from gradientmail.errors import CorruptObjectError
 from gradientmail.protocol import keys
 from gradientmail.protocol.layout import Layout, Segment
+from gradientmail.protocol.memory import off_heap
 from gradientmail.protocol.sealing import Part
 from gradientmail.serialization import DTYPES, Floats
 
@@ -73,6 +75,8 @@ class Payload:
         parts = [
             {
                 f"{segment.label}/{field}": array
+                if np.may_share_memory(array, values)
+                else off_heap(array)
                 for segment in segments
                 for field, array in _codec_for(segment, codec)
                 .encode(backend, values[segment.span])

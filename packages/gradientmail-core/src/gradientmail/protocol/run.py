@@ -19,6 +19,8 @@ from gradientmail.protocol.sealing import Document, Part, pack, seal, unpack, un
 
 D = TypeVar("D", bound=Document)
 
+_BYTES_IN_FLIGHT = 6 << 20
+
 
 async def find_manifest(mailbox: PatientMailbox) -> Manifest | None:
     """The manifest of the run in ``mailbox``, if there is one."""
@@ -31,6 +33,11 @@ async def no_run(mailbox: PatientMailbox) -> RunNotFoundError:
     found = sorted({entry.key.partition("/")[0] for entry in await mailbox.list(limit=100)})
     holds = f"It holds {', '.join(map(repr, found[:5]))}" if found else "It is empty"
     return RunNotFoundError(f"There is no run in {mailbox.url}. {holds}. Check the location.")
+
+
+def _width(part_bytes: int) -> int:
+    """How many parts travel at once: enough to fill a link, and few enough to cost little memory."""
+    return max(2, min(_BYTES_IN_FLIGHT // max(part_bytes, 1), 8))
 
 
 class Run:
@@ -122,9 +129,10 @@ class Run:
 
         async def put(index: int) -> None:
             key = keys.part(stem, index)
-            await self.mailbox.put(key, await asyncio.to_thread(pack, key, parts[index]))
+            # This takes a millisecond or two. On workers, each one's heap would keep the bytes.
+            await self.mailbox.put(key, pack(key, parts[index]))
 
-        await each(put, range(1, len(parts)))
+        await each(put, range(1, len(parts)), _width(max(part.size for part in parts)))
         await put(0)
 
     async def part(self, stem: str, layout: Layout, index: int, arrays: int = 1) -> Part:
@@ -133,12 +141,12 @@ class Run:
         data = await self.mailbox.get(key, limit, expected=layout.part_limit(index) // 4)
         if data is None:
             raise CorruptObjectError(key, "is missing")
-        return await asyncio.to_thread(unpack, key, data)
+        return unpack(key, data)
 
     async def update(self, layout: Layout, update: Update) -> Payload:
         """A round's update."""
-        indices = range(len(layout.parts))
-        parts = await each(lambda index: self.part(update.stem, layout, index), indices)
+        indices, width = range(len(layout.parts)), _width(update.size // len(layout.parts))
+        parts = await each(lambda index: self.part(update.stem, layout, index), indices, width)
         return Payload(layout, update.codec, parts, update.stem)
 
     async def keyframe(self, theta: Version) -> Replica:
@@ -152,7 +160,7 @@ class Run:
         first = await self.part(theta.key, layout, 0, 1 + MAX_SLOTS)
         reader = await asyncio.to_thread(KeyframeReader, layout, theta, first)
         del first
-        await each(add, range(1, len(layout.parts)))
+        await each(add, range(1, len(layout.parts)), 2)
         return await asyncio.to_thread(reader.finish)
 
     def _checked(self, round: int, data: Data) -> RoundRecord:

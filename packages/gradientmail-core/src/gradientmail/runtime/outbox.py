@@ -138,6 +138,9 @@ class Outbox:
         payload = work = Payload.encode(backend, layout, codec.name, sent, draft.buffers)
         if codec.feedback:
             work = Payload.encode(backend, layout, "fp32", values, {})
+        if work.codec == "fp32":
+            # The delta keeps the draft's array, so the next draft needs another.
+            layout.pool.warm(layout.size)
         loss = draft.loss() if draft.loss else math.nan
         header = DeltaHeader(
             codec=codec.name,

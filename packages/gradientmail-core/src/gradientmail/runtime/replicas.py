@@ -1,7 +1,6 @@
 """Keeping each fragment's replica at the head of the log."""
 
 import asyncio
-import dataclasses
 
 from gradientmail.errors import CorruptObjectError
 from gradientmail.events import DamageFound
@@ -38,8 +37,7 @@ class Replicas:
 
     def start(self, founding: list[Replica]) -> None:
         """Follow every fragment, from a keyframe or from the founder's own version 0."""
-        for layout, replica in zip(self._context.run.layouts, founding, strict=False):
-            self.held[layout.index] = dataclasses.replace(replica, layout=layout)
+        self.held.update(enumerate(founding))
         for fragment in range(self._context.run.fragments):
             self._context.spawn(self._follow(fragment))
 
@@ -69,8 +67,16 @@ class Replicas:
             try:
                 async with self._turns:
                     await self._adopt(await self._next(fragment))
+                    await self._let_trainer_take(fragment)
             except _OutOfReach as failure:
                 await self._recover(fragment, failure.damage)
+
+    async def _let_trainer_take(self, fragment: int) -> None:
+        """Give a trainer that keeps up its next step to free a correction, before making another."""
+        desk = self._context.desk
+        if self._at_once == 1 and list(desk.corrections) == [fragment]:
+            seconds = min(2 * desk.step_seconds, self._context.expected_gap() / 2)
+            await self._context.pulse.until(lambda: fragment not in desk.corrections, seconds)
 
     async def _next(self, fragment: int) -> Replica:
         context, run = self._context, self._context.run

@@ -182,6 +182,8 @@ class Trainer:
                     ):
                         self.dropped = desk.steps
                     account.apply(correction, self._now())
+                    del correction
+                    self.host.post(self._context.pulse.notify)
             if self._leaving:
                 self._send_parting()
             else:
