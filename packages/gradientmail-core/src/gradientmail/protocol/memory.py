@@ -46,10 +46,11 @@ class Pool:
         weakref.finalize(array, self._free.append, pages).atexit = False
         return array
 
-    def warm(self, size: int) -> None:
-        """See that an array is waiting with its pages touched, so the next taker need not wait."""
-        if not self._free:
-            self.empty(size)[:: mmap.PAGESIZE // 4] = 0
+    def touched(self, size: int) -> Floats:
+        """Like ``empty``, for a taker who should not have to wait for the pages."""
+        array = self.empty(size)
+        array[:: mmap.PAGESIZE // 4] = 0
+        return array
 
     def _reused(self, length: int) -> mmap.mmap | None:
         with contextlib.suppress(IndexError):

@@ -9,7 +9,7 @@ from gradientmail.protocol.replica import Replica
 from gradientmail.runtime.corrections import Correction
 from gradientmail.runtime.desk import Draft
 from gradientmail.runtime.model import Model
-from gradientmail.serialization import FLOAT_DTYPES
+from gradientmail.serialization import FLOAT_DTYPES, Floats
 
 
 @dataclass(frozen=True)
@@ -46,9 +46,12 @@ class Account:
         self._model.adapter.write(self.anchor.layout.views(self.anchor.weights))
         self._model.assign(self.anchor.buffers)
 
-    def draft(self, now: Mark, loss: Callable[[], float] | None, parting: bool) -> Draft:
+    def draft(
+        self, blank: Floats, now: Mark, loss: Callable[[], float] | None, parting: bool
+    ) -> Draft:
         """Copy the fragment out of the model."""
-        weights, complete = self._model.read(self.anchor.layout)
+        weights = blank[: self.anchor.layout.size]
+        complete = self._model.adapter.read(self.anchor.layout.views(weights))
         buffers = self._model.buffers(self.anchor.layout, unless=self.anchor.buffers)
         steps, samples = now.steps - self.since.steps, now.samples - self.since.samples
         times = (self.since.time, self.wanted_at or now.time)

@@ -99,9 +99,7 @@ def draft_run(setup: Setup, algorithm: DiLoCo, model: Model) -> tuple[Manifest, 
     )
     replicas = []
     for layout in layouts(manifest):
-        weights, complete = model.read(layout)
-        if complete:
-            complete()
+        weights = model.read(layout)
         for region, values in layout.views(weights).items():
             if values.size and not all(map(math.isfinite, (np.min(values), np.max(values)))):
                 raise DivergedError(f"{region.name!r} holds NaN or infinity. Initialise it first.")

@@ -54,7 +54,7 @@ class Desk:
         step_seconds: How long one takes.
         waiting: Whether the trainer is blocked on the run, which counts as progress.
         owed: While leaving, the fragments whose work is not all committed yet.
-        encoding: Whether a draft is waiting to be encoded.
+        blank: The array for the next draft. None until the last draft has been encoded.
         uploading: The fragments with a draft that is not stored yet.
         corrections: By fragment, what the model has yet to apply. Whoever pops one owns it.
         head: The newest round that is decided.
@@ -69,7 +69,7 @@ class Desk:
     step_seconds: float = 0.0
     waiting: bool = False
     owed: set[int] = field(default_factory=set)
-    encoding: bool = False
+    blank: Floats | None = None
     uploading: set[int] = field(default_factory=set)
     corrections: dict[int, Correction] = field(default_factory=dict)
     head: int = -1

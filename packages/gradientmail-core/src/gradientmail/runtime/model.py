@@ -1,6 +1,6 @@
 """A user's model, as the run sees it. Everything here runs on the caller's thread."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -28,10 +28,12 @@ class Model:
         self.schema = adapter.schema()
         self.specs = self.schema.by_name()
 
-    def read(self, layout: Layout) -> tuple[Floats, Callable[[], None] | None]:
-        """A flat copy of a fragment's weights, and what completes it: see ``Adapter.read``."""
+    def read(self, layout: Layout) -> Floats:
+        """A flat copy of a fragment's weights. This waits for the device."""
         weights = layout.empty()
-        return weights, self.adapter.read(layout.views(weights))
+        if complete := self.adapter.read(layout.views(weights)):
+            complete()
+        return weights
 
     def buffers(self, layout: Layout, unless: Buffers | None = None) -> Buffers:
         """A fragment's buffers in their stored dtypes, without those that equal ``unless``."""

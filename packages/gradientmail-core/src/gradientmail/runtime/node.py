@@ -45,6 +45,8 @@ class Node:
             self.replicas.start(founding)
             founding.clear()
             await self.replicas.reach(context.desk.head)
+            if context.specs is not None:
+                await self.outbox.lay_out_blank()
             await self._presence.start()
             self._keeper.start()
 

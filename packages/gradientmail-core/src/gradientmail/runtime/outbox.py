@@ -56,6 +56,13 @@ class Outbox:
         """Turn a draft into a delta, and keep that in the mailbox until it is settled."""
         self._context.spawn(self._send([draft]))
 
+    async def lay_out_blank(self) -> None:
+        """Leave the trainer the array for its next draft. There is one, which bounds memory."""
+        context = self._context
+        largest = max(context.run.layouts, key=lambda layout: layout.size)
+        context.desk.blank = await asyncio.to_thread(largest.pool.touched, largest.size)
+        context.alert()
+
     async def settle(self, before: Replica, after: Replica) -> Settlement | None:
         """What the rounds between two versions made of the fragment's delta, if anything."""
         run, fragment = self._context.run, after.layout.index
@@ -94,8 +101,8 @@ class Outbox:
         context, fragment = self._context, drafts[0].anchor.layout.index
         wanted_at = drafts[0].wanted_at
         delta = self.outstanding[fragment] = await self._address(drafts.pop())
-        context.desk.encoding = False
-        context.alert()
+        context.spawn(self.lay_out_blank())
+        context.pulse.notify()
         await context.pulse.unless(
             lambda: self.outstanding.get(fragment) is not delta, self._deliver(delta, wanted_at)
         )
@@ -138,9 +145,6 @@ class Outbox:
         payload = work = Payload.encode(backend, layout, codec.name, sent, draft.buffers)
         if codec.feedback:
             work = Payload.encode(backend, layout, "fp32", values, {})
-        if work.codec == "fp32":
-            # The delta keeps the draft's array, so the next draft needs another.
-            layout.pool.warm(layout.size)
         loss = draft.loss() if draft.loss else math.nan
         header = DeltaHeader(
             codec=codec.name,

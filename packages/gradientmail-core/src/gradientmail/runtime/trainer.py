@@ -6,7 +6,7 @@ import functools
 import math
 from collections.abc import Callable, Coroutine, Iterator
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, cast
 
 from gradientmail.errors import GradientMailError, StalledError
 from gradientmail.events import Left
@@ -15,6 +15,7 @@ from gradientmail.runtime.account import Account, Mark
 from gradientmail.runtime.joining import Host
 from gradientmail.runtime.model import Model
 from gradientmail.runtime.node import Node
+from gradientmail.serialization import Floats
 
 # Drafts that may be on their way at once. More would only cost memory and delay each other.
 _UPLOADS = 2
@@ -263,12 +264,12 @@ class Trainer:
                 self._send(account)
 
     def _has_room(self) -> bool:
-        return not self.desk.encoding and len(self.desk.uploading) < _UPLOADS
+        return self.desk.blank is not None and len(self.desk.uploading) < _UPLOADS
 
     def _send(self, account: Account) -> None:
         loss = None if self._loss is None else self._model.adapter.defer(self._loss)
-        draft = account.draft(self._now(), loss, self._leaving)
-        self.desk.encoding = True
+        blank, self.desk.blank = cast(Floats, self.desk.blank), None
+        draft = account.draft(blank, self._now(), loss, self._leaving)
         self.desk.uploading.add(account.anchor.layout.index)
         self.host.post(functools.partial(self.node.outbox.send, draft))
 
