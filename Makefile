@@ -48,7 +48,8 @@ lint-workflows: $(TOOLS)/conda/.installed ## Check the GitHub Actions workflow
 soak: venv ## Simulate 5,000 runs with faults
 	$(BIN)/python -m gradientmail.testing.simulation --seeds 5000 $(ARGS)
 
-bench: venv ## Measure speed and traffic
+bench: venv ## Measure speed, traffic and memory (needs MinIO: see tools)
+	$(BIN)/python $(INSTALL) -r benchmarks/requirements.txt
 	$(BIN)/python -m benchmarks $(ARGS)
 
 bench-quality: venv ## Measure held-out loss

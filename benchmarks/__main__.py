@@ -1,0 +1,41 @@
+"""``python -m benchmarks [PART ...]``: measure, write JSON into docs/results, and draw the plots."""
+
+import argparse
+import importlib
+import json
+import sys
+
+from benchmarks.record import ROOT, provenance
+
+PARTS = ("schedule", "costs", "footprint", "recovery", "rivals", "simulated")
+RESULTS = ROOT / "docs" / "results"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"{', '.join(PARTS)} or plots")
+    parts = parser.parse_args().parts or [*PARTS, "plots"]
+    if unknown := set(parts) - {*PARTS, "plots"}:
+        parser.error(f"there is no part called {unknown.pop()}")
+    # The servers and the processes are those of the tests.
+    sys.path.append(str(ROOT / "tests"))
+    for part in parts:
+        module = importlib.import_module(f"benchmarks.{part}")
+        if part == "plots":
+            module.draw(RESULTS, ROOT / "docs" / "images")
+            continue
+        origin, figures = provenance(), _rounded(module.measure())
+        print(part, json.dumps(figures, indent=1), flush=True)
+        (RESULTS / f"{part}.json").write_text(
+            json.dumps(origin | {"figures": figures}, indent=1) + "\n"
+        )
+
+
+def _rounded(value: object) -> object:
+    if isinstance(value, dict):
+        return {key: _rounded(inner) for key, inner in value.items()}
+    return float(f"{value:.4g}")
+
+
+if __name__ == "__main__":
+    main()
