@@ -6,10 +6,11 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from gradientmail_mlx.adapter import MlxAdapter
     from gradientmail_mlx.backend import MlxBackend
+    from gradientmail_mlx.preflight import gradients
 
-__all__ = ["MlxAdapter", "MlxBackend"]
+__all__ = ["MlxAdapter", "MlxBackend", "gradients"]
 
-_MODULES = {"MlxAdapter": "adapter", "MlxBackend": "backend"}
+_MODULES = {"MlxAdapter": "adapter", "MlxBackend": "backend", "gradients": "preflight"}
 
 
 def __getattr__(name: str) -> object:

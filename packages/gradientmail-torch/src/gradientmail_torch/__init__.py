@@ -7,10 +7,16 @@ if TYPE_CHECKING:
     from gradientmail_torch.adapter import TorchAdapter
     from gradientmail_torch.backend import TorchBackend
     from gradientmail_torch.island import Island
+    from gradientmail_torch.preflight import gradients
 
-__all__ = ["Island", "TorchAdapter", "TorchBackend"]
+__all__ = ["Island", "TorchAdapter", "TorchBackend", "gradients"]
 
-_MODULES = {"Island": "island", "TorchAdapter": "adapter", "TorchBackend": "backend"}
+_MODULES = {
+    "Island": "island",
+    "TorchAdapter": "adapter",
+    "TorchBackend": "backend",
+    "gradients": "preflight",
+}
 
 
 def __getattr__(name: str) -> object:

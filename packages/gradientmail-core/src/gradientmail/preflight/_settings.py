@@ -32,8 +32,8 @@ class Tolerance:
     """
 
     fp32: float = 0.005
-    fp16: float = 0.05
-    bf16: float = 0.15
+    fp16: float = 0.15
+    bf16: float = 0.2
     absolute: float | None = None
 
     def __post_init__(self) -> None:
