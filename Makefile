@@ -90,6 +90,8 @@ endef
 $(VENV)/.installed: pyproject.toml $(CONSTRAINTS) $(REQUIREMENTS)
 	$(new-venv)
 	$(@D)/bin/python $(INSTALL) -e ".[torch,mlx]" $(addprefix -r ,$(REQUIREMENTS))
+	@# The bundle holds core under another name, so pip must not look for it in an index.
+	$(@D)/bin/python $(INSTALL) --no-deps -e examples/plugins/jax
 	@touch $@
 
 $(DEMO_VENV)/.installed: pyproject.toml $(CONSTRAINTS)
