@@ -1,4 +1,4 @@
-"""``python -m benchmarks [PART ...]``: measure, write JSON into docs/results, and draw the plots."""
+"""``python -m benchmarks [PART ...]``: write JSON into docs/results, and draw the plots."""
 
 import argparse
 import importlib

@@ -13,7 +13,7 @@ _REQUEST = re.compile(rb"(?:GET|PUT|POST|DELETE|HEAD) /\S* HTTP/1\.1\r\n")
 
 @dataclass
 class Wire:
-    """One direction of a link. All of a node's connections share its ``rate``, in bytes a second."""
+    """One direction of a link. A node's connections share its ``rate``, in bytes a second."""
 
     rate: float
     delay: float

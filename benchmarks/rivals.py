@@ -106,7 +106,7 @@ def _torchft(model, optimizer, rank, lighthouse) -> Iterator[Callable[[int], Non
     from torchft.checkpointing.pg_transport import PGTransport
     from torchft.local_sgd import DiLoCo
 
-    # torchft's own servers listen on every interface. Keep one on loopback, and do without the other.
+    # torchft's two servers listen on every interface. Keep one on loopback, and skip the other.
     serve = torchft.manager.ManagerServer
     torchft.manager.ManagerServer = lambda **options: serve(**options | {"bind": "127.0.0.1:0"})
     group = torchft.ProcessGroupGloo(timeout=_TIMEOUT)

@@ -1,0 +1,99 @@
+"""Lists the public names with their parameters. Run it to add new ones to the pinned list."""
+
+import importlib
+import inspect
+from pathlib import Path
+
+PINNED = Path(__file__).with_name("public_names.txt")
+# Modules without a list here offer their ``__all__``, or else all that they define.
+MODULES = {
+    "gradientmail": None,
+    "gradientmail.adapters": None,
+    "gradientmail.adapters.mlx": None,
+    "gradientmail.adapters.torch": None,
+    "gradientmail.algorithms": None,
+    "gradientmail.algorithms.diloco": None,
+    "gradientmail.backends": ["Backend"],
+    "gradientmail.clock": None,
+    "gradientmail.codecs": ["BLOCK", "Codec"],
+    "gradientmail.codecs.base": ["expect", "spans"],
+    "gradientmail.comparison": None,
+    "gradientmail.data": None,
+    "gradientmail.errors": None,
+    "gradientmail.events": None,
+    "gradientmail.inspection": None,
+    "gradientmail.learner": None,
+    "gradientmail.mailbox": None,
+    "gradientmail.mailbox.folder": ["FolderMailbox"],
+    "gradientmail.mailbox.memory": None,
+    "gradientmail.mailbox.s3": None,
+    "gradientmail.plugins": ["hookimpl", "Hooks"],
+    "gradientmail.preflight": None,
+    "gradientmail.protocol": None,
+    "gradientmail.serialization": ["ParameterSpec", "Region", "Schema", "TensorBytes"],
+    "gradientmail.session": ["Session"],
+    "gradientmail.testing": None,
+    "gradientmail_mlx": None,
+    "gradientmail_s3": None,
+    "gradientmail_torch": None,
+    "gradientmail_torch.huggingface": ["GradientMailCallback"],
+    "gradientmail_torch.lightning": ["GradientMailCallback"],
+}
+
+
+def surface():
+    """One line for each name and each parameter, so that an addition changes no other line."""
+    lines, seen = set(), set()
+    for path, names in MODULES.items():
+        module = importlib.import_module(path)
+        defined = [
+            n for n, value in vars(module).items() if getattr(value, "__module__", "") == path
+        ]
+        for name in names or getattr(module, "__all__", defined):
+            lines.add(f"{path}.{name}")
+            if id(value := getattr(module, name)) not in seen and _ours(value):
+                seen.add(id(value))
+                lines.update(_described(f"{path}.{name}", value))
+    return lines | set(_commands())
+
+
+def _ours(value):
+    return callable(value) and getattr(value, "__module__", "").startswith("gradientmail")
+
+
+def _described(name, value):
+    yield from _parameters(name, value)
+    for owner in filter(_ours, getattr(value, "__mro__", ())):
+        for member in vars(owner):
+            if not member.startswith(("_", "test_")):
+                yield f"{name}.{member}"
+                if inspect.isroutine(getattr(value, member)):
+                    yield from _parameters(f"{name}.{member}", getattr(value, member))
+
+
+def _parameters(name, value):
+    try:
+        parameters = inspect.signature(value).parameters.values()
+    except ValueError:
+        return
+    for position, each in enumerate(each for each in parameters if each.name != "self"):
+        place = position if each.kind == each.POSITIONAL_OR_KEYWORD else each.kind.name.lower()
+        plain = isinstance(each.default, str | int | float | tuple | None)
+        default = "" if each.default is each.empty else f"={each.default!r}" if plain else "=..."
+        yield f"{name}({place}: {each.name}{default})"
+
+
+def _commands():
+    from typer.main import get_command
+
+    from gradientmail.cli import app
+
+    for name, command in get_command(app).commands.items():
+        yield f"$ gradientmail {name}"
+        for parameter in command.params:
+            yield from (f"$ gradientmail {name} {flag}" for flag in parameter.opts if "--" in flag)
+
+
+if __name__ == "__main__":
+    before = PINNED.read_text().splitlines() if PINNED.exists() else []
+    PINNED.write_text("\n".join(sorted(surface() | set(before))) + "\n")
