@@ -9,14 +9,11 @@ from gradientmail.comparison import Scores, compare
 
 
 def summarize(table: Table, trials: Mapping[str, dict]) -> list[dict]:
-    """The rows that have all their seeds. Intervals resample files, after averaging over seeds."""
+    """The rows, from the seeds that all have finished. Intervals resample files, not seeds."""
+    seeds = [s for s in table.seeds if all(t.key(s) in trials for t in table.rows.values())]
     rows, first = [], None
-    for name, trial in table.rows.items():
-        results = [trials.get(trial.key(seed)) for seed in table.seeds]
-        if not all(results):
-            if first is None:
-                break
-            continue
+    for name, trial in table.rows.items() if seeds else ():
+        results = [trials[trial.key(seed)] for seed in seeds]
         losses = np.array([result["losses"] for result in results])
         row = {"name": name, "loss": round(losses.mean(), 4)}
         if size := results[0].get("delta_bytes_per_parameter"):

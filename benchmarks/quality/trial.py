@@ -44,7 +44,8 @@ class Trial:
         if self.method == "sessions":
             algorithm = gm.DiLoCo(**self.settings).to_dict()
             parts |= {"delay": self.delay, "batches": self.batches, **algorithm}
-        return " ".join(f"{k}={json.dumps(v)}" for k, v in parts.items()).replace('"', "")
+        text = " ".join(f"{name}={json.dumps(value)}" for name, value in parts.items())
+        return text.replace('"', "").replace(", ", ",")
 
     def run(self, text: Text, seed: int) -> dict[str, object]:
         """Train, and score the final model."""
