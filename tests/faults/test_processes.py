@@ -1,6 +1,7 @@
 """What becomes of a run when its processes die, freeze or are asked to stop."""
 
 import signal
+import time
 
 import numpy as np
 import pytest
@@ -47,8 +48,8 @@ def test_work_done_during_a_two_minute_outage_is_committed_afterwards(own_minio)
             a.tell("count")
             return a.hear("counted") - before
 
-        # A step takes at least 40 ms.
-        wait_until(lambda: steps_since() >= 3000, timeout=300, pause=1)
+        over = time.monotonic() + 120
+        wait_until(lambda: steps_since() >= 500 and time.monotonic() > over, timeout=300, pause=1)
         assert impatient.exit_status() == 1
         assert "stall_timeout" in impatient.errors or "has not answered" in impatient.errors
         own_minio.start()

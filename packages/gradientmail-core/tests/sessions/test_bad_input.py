@@ -123,7 +123,14 @@ def test_a_model_that_cannot_be_trained_founds_nothing(mailbox, bad, message):
 
 @pytest.mark.parametrize(
     "arguments",
-    [{"samples": -1}, {"samples": 1.5}, {"samples": "8"}, {"loss": np.ones(3)}, {"loss": "low"}],
+    [
+        {"samples": -1},
+        {"samples": 2**70},
+        {"samples": 1.5},
+        {"samples": "8"},
+        {"loss": np.ones(3)},
+        {"loss": "low"},
+    ],
     ids=str,
 )
 def test_a_bad_step_is_named_and_not_counted(mailbox, arguments):

@@ -58,10 +58,12 @@ def test_every_payload_is_a_valid_safetensors_file(mailbox):
 def test_joining_costs_no_more_after_many_rounds():
     def requests_to_join(rounds):
         run_for(mailbox := MemoryMailbox(), rounds, seconds=0)
-        with gm.Session(model(), mailbox=(link := FaultyMailbox(mailbox))):
-            return link.requests.total()
+        link, asked = FaultyMailbox(mailbox), set()
+        link.on_request = lambda kind, key: asked.add(key)
+        gm.Session(model(), mailbox=link).close()
+        return len(asked)
 
-    assert requests_to_join(402) <= requests_to_join(10) + 2
+    assert requests_to_join(402) == requests_to_join(10)
 
 
 @pytest.mark.parametrize("how", ["truncated", "flipped", "deleted"])

@@ -15,7 +15,7 @@ from gradientmail.backends import Backend, NumpyBackend
 from gradientmail.codecs import codec_named
 from gradientmail.errors import ConfigurationError
 from gradientmail.events import Event
-from gradientmail.limits import MAX_ID_BYTES
+from gradientmail.limits import MAX_ID_BYTES, MAX_SAMPLES
 from gradientmail.mailbox import Location, open_mailbox
 from gradientmail.preflight import Preflight
 from gradientmail.runtime.context import Setup
@@ -89,7 +89,7 @@ def sample_count(samples: Any) -> int:
         samples = operator.index(samples)
     except TypeError:
         samples = samples.item() if getattr(samples, "shape", None) == () else samples
-    return whole("samples", samples, 0, 2**40)
+    return whole("samples", samples, 0, MAX_SAMPLES)
 
 
 def check_loss(loss: Any) -> None:

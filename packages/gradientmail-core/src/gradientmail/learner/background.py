@@ -2,6 +2,7 @@
 
 import asyncio
 import concurrent.futures
+import contextvars
 import os
 import queue
 import threading
@@ -9,7 +10,7 @@ import time
 from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
-from gradientmail.errors import ConfigurationError
+from gradientmail.errors import GradientMailError
 from gradientmail.runtime.joining import Host
 
 T = TypeVar("T")
@@ -74,17 +75,22 @@ class Background(Host):
         """Whether this is a forked child's copy, which has none of the threads."""
         return os.getpid() != self._pid
 
+    @property
+    def calling(self) -> bool:
+        """Whether the caller is this loop itself, as an event's callback is."""
+        return threading.current_thread() is self._thread
+
     def post(self, callback: Callable[[], object]) -> None:
-        self._loop.call_soon_threadsafe(callback)
+        self._loop.call_soon_threadsafe(callback, context=contextvars.Context())
 
     async def call(self, work: Coroutine[Any, Any, T]) -> T:
-        if threading.current_thread() is self._thread:
-            work.close()
-            raise ConfigurationError("on_event must not call the session. Set a flag instead.")
-        future = asyncio.run_coroutine_threadsafe(work, self._loop)
+        # An empty context keeps the caller's settings, such as np.errstate, out of the background.
+        future = contextvars.Context().run(asyncio.run_coroutine_threadsafe, work, self._loop)
         try:
             # A signal that lands on another thread does not end a wait without a timeout.
             while not future.done():
+                if not self._thread.is_alive():
+                    raise GradientMailError("The background thread has died. Join again.")
                 concurrent.futures.wait([future], _SIGNAL_SECONDS)
             return future.result()
         finally:

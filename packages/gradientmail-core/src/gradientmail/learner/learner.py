@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import logging
 from collections.abc import Callable, Iterator
 from types import TracebackType
@@ -13,7 +14,8 @@ from gradientmail.errors import ConfigurationError, GradientMailError, StalledEr
 from gradientmail.events import Event
 from gradientmail.learner.arguments import check_loss, make_setup, sample_count
 from gradientmail.learner.background import Background, drive
-from gradientmail.learner.signals import SignalGuard, Terminated
+from gradientmail.learner.signals import SignalGuard
+from gradientmail.limits import MAX_SAMPLES
 from gradientmail.mailbox import Location
 from gradientmail.preflight import Preflight
 from gradientmail.runtime.desk import Progress
@@ -54,7 +56,7 @@ class Learner:
         self._signals = SignalGuard()
         self._trainer: Trainer | None = None
         self._progress = Progress()
-        self._loss_type: type = type(None)
+        self._evaluating = False
         self._unavailable = "has not started. Call start() first"
 
     @property
@@ -101,11 +103,12 @@ class Learner:
             loss: One number, for the run's records. Reading it is left to the background.
         """
         trainer = self._trainer or self._joined()
-        if type(samples) is not int or samples < 0:
+        if type(samples) is not int or not 0 <= samples <= MAX_SAMPLES:
             samples = sample_count(samples)
-        if loss is not None and type(loss) is not self._loss_type:
+        if loss is not None and type(loss) is not float:
             check_loss(loss)
-            self._loss_type = type(loss)
+        if self._signals.terminated:
+            self._signals.exit_if_terminated()
         if trainer.count(samples, loss):
             drive(self._joined().sync())
 
@@ -140,12 +143,12 @@ class Learner:
         """Inside the block the model holds the committed weights, to evaluate or save them."""
         trainer = self._joined()
         self._trainer, self._unavailable = None, "is inside a committed() block"
-        self._progress = trainer.desk.progress
+        self._progress, self._evaluating = trainer.desk.progress, True
         try:
             with trainer.committed():
                 yield
         finally:
-            self._trainer = trainer
+            self._trainer, self._evaluating = trainer, False
 
     def close(self) -> None:
         """Commit the remaining work, copy the newest commit into the model, and leave the run."""
@@ -166,23 +169,21 @@ class Learner:
         traceback: TracebackType | None,
     ) -> None:
         """Close, in haste after Ctrl-C or SIGTERM. After any other error, publish nothing."""
-        options = self._setup.options
         try:
             if error is None:
                 self.close()
-            elif isinstance(error, KeyboardInterrupt | Terminated):
-                self._end(options.signal_timeout)
+            elif self._signals.caused(error):
+                self._end(self._setup.options.signal_timeout)
             else:
                 self._end(None)
-        except Terminated as late:
-            error = late
-            raise
         except GradientMailError as failure:
-            if error is None:
+            if error is None and not self._signals.terminated:
                 raise
             logging.getLogger("gradientmail").warning("The last work is not committed: %s", failure)
         finally:
-            self._signals.uninstall(error)
+            self._signals.uninstall()
+        if error is None:
+            self._signals.exit_if_terminated()
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.learner_id!r} of {self._setup.mailbox.url}>"
@@ -192,15 +193,21 @@ class Learner:
             raise ConfigurationError(f"The learner {self.learner_id!r} {self._unavailable}.")
         if self._background.inherited:
             raise ConfigurationError("A session belongs to the process that made it, not a fork.")
+        if self._background.calling:
+            raise ConfigurationError("on_event must not call the session. Set a flag instead.")
         return self._trainer
 
     def _end(self, timeout: float | None) -> None:
-        trainer, self._trainer = self._trainer, None
-        if trainer is None or self._background.inherited:
+        if self._evaluating:
+            raise ConfigurationError("Leave the committed() block before closing.")
+        if self._trainer is None or self._background.inherited:
             return
+        trainer, self._trainer = self._joined(), None
         self._unavailable = "is closed. Make a new Session to join again"
+        hurry = functools.partial(trainer.give_up_after, self._setup.options.signal_timeout)
         try:
-            drive(trainer.abandon() if timeout is None else trainer.leave(timeout))
+            with self._signals.closing(hurry):
+                drive(trainer.abandon() if timeout is None else trainer.leave(timeout))
         finally:
             self._progress = trainer.desk.progress
             self._background.stop()

@@ -1,26 +1,30 @@
 """Ctrl-C and SIGTERM, turned into exceptions at moments when the model is whole."""
 
+import asyncio
 import contextlib
 import os
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
 
-class Terminated(SystemExit):
-    """Raised on SIGTERM, with the exit status that the signal would have given."""
-
-
 class SignalGuard:
-    """Stands in front of the process's handlers, and holds signals back while shielded."""
+    """Stands in front of the process's handlers, and remembers what arrived.
+
+    Attributes:
+        terminated: Whether a SIGTERM has arrived.
+    """
 
     def __init__(self) -> None:
+        self.terminated = False
+        self._interrupted = False
         self._previous: dict[int, Any] = {}
         self._pid = os.getpid()
         self._shields = 0
         self._held: int | None = None
+        self._hurry: Callable[[], None] | None = None
 
     def install(self) -> None:
         """Take over both signals, if this is the main thread and they are not ignored."""
@@ -29,16 +33,25 @@ class SignalGuard:
                 if signal.getsignal(number) not in (signal.SIG_IGN, None):
                     self._previous[number] = signal.signal(number, self._handle)
 
-    def uninstall(self, leaving: BaseException | None) -> None:
+    def uninstall(self) -> None:
         """Put the handlers back. After a SIGTERM, it is now the turn of the user's own."""
         previous, self._previous = self._previous, {}
         for number, handler in previous.items():
             if signal.getsignal(number) == self._handle:
                 signal.signal(number, handler)
-        chained = previous.get(signal.SIGTERM)
-        ours = isinstance(getattr(chained, "__self__", None), SignalGuard)
-        if isinstance(leaving, Terminated) and callable(chained) and not ours:
+        if self.terminated and callable(chained := previous.get(signal.SIGTERM)):
             chained(signal.SIGTERM, None)
+
+    def caused(self, error: BaseException) -> bool:
+        """Whether a signal is behind this exception. asyncio and users' handlers translate them."""
+        signalled = self.terminated or self._interrupted
+        translated = signalled and isinstance(error, SystemExit | asyncio.CancelledError)
+        return translated or isinstance(error, KeyboardInterrupt)
+
+    def exit_if_terminated(self) -> None:
+        """Raise ``SystemExit`` after a SIGTERM. The first one may have died in a finalizer."""
+        if self.terminated:
+            raise SystemExit(128 + signal.SIGTERM)
 
     @contextlib.contextmanager
     def shield(self) -> Iterator[None]:
@@ -52,6 +65,15 @@ class SignalGuard:
                 self._held = None
                 signal.raise_signal(held)
 
+    @contextlib.contextmanager
+    def closing(self, hurry: Callable[[], None]) -> Iterator[None]:
+        """In this block a SIGTERM only calls ``hurry``, as the flush is what it asks for."""
+        self._hurry = hurry
+        try:
+            yield
+        finally:
+            self._hurry = None
+
     def _handle(self, number: int, frame: FrameType | None) -> None:
         previous = self._previous.get(number, signal.SIG_DFL)
         if os.getpid() != self._pid:
@@ -60,11 +82,15 @@ class SignalGuard:
             signal.raise_signal(number)
         elif self._shields:
             self._held = number
-        elif number == signal.SIGTERM and not isinstance(
-            getattr(previous, "__self__", None), SignalGuard
-        ):
-            raise Terminated(128 + number)
-        elif callable(previous):
-            previous(number, frame)
+        elif number == signal.SIGINT:
+            self._interrupted = True
+            (previous if callable(previous) else signal.default_int_handler)(number, frame)
         else:
-            raise KeyboardInterrupt
+            self.terminated = True
+            if self._hurry is not None:
+                self._hurry()
+            elif isinstance(getattr(previous, "__self__", None), SignalGuard):
+                # An outer session may be in the middle of a step.
+                previous(number, frame)
+            else:
+                self.exit_if_terminated()

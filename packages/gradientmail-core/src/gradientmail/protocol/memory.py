@@ -5,7 +5,6 @@ import mmap
 import weakref
 from collections import deque
 from collections.abc import Callable
-
 from typing import Any, ClassVar
 
 import numpy as np

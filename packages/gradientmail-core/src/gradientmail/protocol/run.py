@@ -36,7 +36,7 @@ async def no_run(mailbox: PatientMailbox) -> RunNotFoundError:
 
 
 def _width(part_bytes: int) -> int:
-    """How many parts travel at once: enough to fill a link, and few enough to cost little memory."""
+    """How many parts travel at once: enough to fill a link, at little cost in memory."""
     return max(2, min(_BYTES_IN_FLIGHT // max(part_bytes, 1), 8))
 
 
@@ -86,7 +86,9 @@ class Run:
     async def commit(self, record: RoundRecord) -> tuple[RoundRecord, bool]:
         """Try to create a record. Returns the round's record, and whether it is this one."""
         key = keys.record(record.round)
-        ours, data = seal(key, record)
+        data = seal(key, record)[1]
+        # A record stays for ever, so one that readers would refuse must not be written.
+        ours = self._checked(record.round, data)
         stored = self._checked(record.round, await self.mailbox.decide(key, data, MAX_RECORD_BYTES))
         return stored, stored.checksum == ours.checksum
 

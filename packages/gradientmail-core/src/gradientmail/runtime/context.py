@@ -57,7 +57,7 @@ class Setup:
         if self.on_event is not None:
             try:
                 self.on_event(event)
-            except Exception:
+            except (Exception, SystemExit):
                 _logger.exception("on_event failed on %r.", event)
 
 

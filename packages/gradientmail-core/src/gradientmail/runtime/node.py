@@ -3,7 +3,7 @@
 from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar, cast
 
-from gradientmail.errors import StalledError
+from gradientmail.errors import GradientMailError, StalledError
 from gradientmail.events import Joined
 from gradientmail.protocol.replica import Replica
 from gradientmail.runtime.closer import Closer
@@ -50,13 +50,13 @@ class Node:
             await self._presence.start()
             self._keeper.start()
 
-        await self._guarded(start())
+        await self.guarded(start())
         context.run.mailbox.deadline = context.options.stall_timeout
         context.emit(Joined(context.run.mailbox.url, context.learner, context.desk.head + 1))
 
     async def wait(self, condition: Callable[[], object], timeout: float | None) -> bool:
         """Wait for a condition. False if ``timeout`` seconds pass first."""
-        return await self._guarded(self.context.pulse.until(condition, timeout))
+        return await self.guarded(self.context.pulse.until(condition, timeout))
 
     async def wait_for(self, learners: int, timeout: float) -> int:
         """Wait until so many learners have been in the run at once. Returns how many there are."""
@@ -72,14 +72,14 @@ class Node:
                     return found
                 await context.clock.sleep(min(0.02 + elapsed / 10, 1.0, timeout - elapsed))
 
-        return await self._guarded(count())
+        return await self.guarded(count())
 
     async def begin_leaving(self) -> None:
         """Stop counting towards quorums, and see that every delta from now on gets a round."""
         context = self.context
-        await self._guarded(self._presence.refresh(context.now()))
-        await self._guarded(self.log.catch_up())
-        await self._guarded(self.replicas.reach(context.desk.head))
+        await self.guarded(self._presence.refresh(context.now()))
+        await self.guarded(self.log.catch_up())
+        await self.guarded(self.replicas.reach(context.desk.head))
         context.leaving = True
         context.spawn(self._open_parting_rounds())
         if not context.options.closes_rounds:
@@ -88,8 +88,8 @@ class Node:
 
     async def finish_leaving(self) -> None:
         """Bring the replicas to the newest commit."""
-        await self._guarded(self.log.catch_up())
-        await self._guarded(self.replicas.reach(self.context.desk.head))
+        await self.guarded(self.log.catch_up())
+        await self.guarded(self.replicas.reach(self.context.desk.head))
         for damage in self.replicas.lost.values():
             raise damage
 
@@ -97,16 +97,26 @@ class Node:
         """Each fragment's newest version, for the trainer to copy. Corrections follow from it."""
         return self.replicas.hand_over()
 
-    async def stop(self, tidy_seconds: float = 0.0) -> None:
-        """Drop the lease and end every task, after giving keyframes and sweeps time to finish."""
+    def fail_after(self, seconds: float, error: GradientMailError) -> None:
+        """Fail with ``error``, unless the node stops within ``seconds``."""
+
+        async def expire() -> None:
+            await self.context.clock.sleep(seconds)
+            raise error
+
+        self.context.spawn(expire())
+
+    async def stop(self, tidy: bool = False) -> None:
+        """Drop the lease and end every task. If ``tidy``, keyframes and sweeps finish first."""
         context = self.context
         await self._presence.stop()
         await context.pulse.until(
-            lambda: context.desk.error or (self._keeper.idle and self._closer.idle), tidy_seconds
+            lambda: not tidy or context.desk.error or (self._keeper.idle and self._closer.idle)
         )
         context.cancel()
 
-    async def _guarded(self, work: Coroutine[Any, Any, T]) -> T:
+    async def guarded(self, work: Coroutine[Any, Any, T]) -> T:
+        """The result of ``work``, or the node's error as soon as it has one."""
         desk = self.context.desk
         result = await self.context.pulse.unless(lambda: desk.error, work)
         if desk.error:

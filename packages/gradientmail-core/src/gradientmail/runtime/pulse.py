@@ -31,6 +31,7 @@ class Pulse:
                         await future
                     finally:
                         del self._waiters[future]
+            return True
         return bool(condition())
 
     async def unless(

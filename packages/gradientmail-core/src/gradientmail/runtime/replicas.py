@@ -72,7 +72,7 @@ class Replicas:
                 await self._recover(fragment, failure.damage)
 
     async def _let_trainer_take(self, fragment: int) -> None:
-        """Give a trainer that keeps up its next step to free a correction, before making another."""
+        """Give a trainer that keeps up a step to free this correction, before making another."""
         desk = self._context.desk
         if self._at_once == 1 and list(desk.corrections) == [fragment]:
             seconds = min(2 * desk.step_seconds, self._context.expected_gap() / 2)

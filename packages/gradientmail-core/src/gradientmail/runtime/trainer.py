@@ -1,8 +1,8 @@
 """The half of a learner that runs on the training thread, and alone touches the model."""
 
-import asyncio
 import contextlib
 import functools
+import logging
 import math
 from collections.abc import Callable, Coroutine, Iterator
 from contextlib import AbstractContextManager
@@ -19,6 +19,8 @@ from gradientmail.serialization import Floats
 
 # Drafts that may be on their way at once. More would only cost memory and delay each other.
 _UPLOADS = 2
+
+_logger = logging.getLogger("gradientmail")
 
 
 class Trainer:
@@ -109,7 +111,7 @@ class Trainer:
                 self.desk.waiting = True
                 self._exchange()
                 if self._blocked():
-                    await self._attend(self._context.options.stall_timeout, "an open round")
+                    await self._attend(self._context.options.stall_timeout)
                     self._exchange()
         finally:
             if self.desk.waiting:
@@ -118,28 +120,35 @@ class Trainer:
     async def leave(self, timeout: float) -> None:
         """Commit the remaining work, copy the newest commit into the model, and stop the node."""
         context, node, desk = self._context, self.node, self.desk
-        deadline = context.now() + timeout
+        self.give_up_after(timeout)
         self._leaving = True
         try:
             self._model.check_unchanged()
             self._exchange()
-            await self._within(deadline, node.begin_leaving())
-            while True:
-                self._exchange()
-                if not desk.owed:
-                    break
+            await self.host.call(node.begin_leaving())
+            self._exchange()
+            while desk.owed:
                 self.host.post(context.pulse.notify)
-                await self._attend(deadline - context.now(), "this learner's last work")
-            await self._within(deadline, node.finish_leaving())
+                await self._attend(None)
+                self._exchange()
+            await self.host.call(node.finish_leaving())
             with self.shield():
                 await self.align()
             for farewell in self.farewells:
-                await self._within(deadline, farewell())
+                await self.host.call(node.guarded(farewell()))
         except BaseException:
             await self.abandon()
             raise
-        await self.host.call(node.stop(tidy_seconds=max(deadline - context.now(), 0)))
+        await self.host.call(node.stop(tidy=True))
+        if desk.error:
+            _logger.warning(
+                "The work is committed, but a keyframe or a sweep is not: %s", desk.error
+            )
         context.emit(Left(self._run.mailbox.url, context.learner))
+
+    def give_up_after(self, seconds: float) -> None:
+        """Set a deadline for leaving, which ends every wait. The earliest one counts."""
+        self.host.post(functools.partial(self.node.fail_after, seconds, self._timed_out("leaving")))
 
     async def wait_for(self, learners: int, timeout: float) -> int:
         """See ``Node.wait_for``. Waiting counts as progress, so the learner stays live."""
@@ -285,19 +294,13 @@ class Trainer:
                 return True
         return False
 
-    async def _attend(self, timeout: float, what: str) -> None:
+    async def _attend(self, timeout: float | None) -> None:
         if not await self.host.call(self.node.wait(lambda: self.desk.attention, timeout)):
-            raise self._timed_out(what)
-
-    async def _within(self, deadline: float, work: Coroutine[Any, Any, None]) -> None:
-        try:
-            await self.host.call(asyncio.wait_for(work, deadline - self._context.now()))
-        except TimeoutError:
-            raise self._timed_out("the newest commit") from None
+            raise self._timed_out("waiting for a round of")
 
     def _timed_out(self, what: str) -> StalledError:
         return StalledError(
-            f"{self._context.learner!r} ran out of time waiting for {what} in"
+            f"{self._context.learner!r} ran out of time {what}"
             f" {self._run.mailbox.url}. The model keeps its weights. Check the store and the other"
             " nodes, or allow more time in Options."
         )

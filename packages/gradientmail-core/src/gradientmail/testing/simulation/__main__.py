@@ -32,6 +32,8 @@ def main() -> None:
             happenings += outcome.happenings
             rounds += outcome.rounds
             failed += bool(outcome.violations)
+            if (outcome.seed + 1) % 500 == 0:
+                print(f"up to seed {outcome.seed}: {failed} failed", flush=True)
             for violation in outcome.violations[:3]:
                 print(f"seed {outcome.seed}: {violation}", flush=True)
     print(f"{rounds} rounds; " + ", ".join(f"{n} {what}" for what, n in sorted(happenings.items())))

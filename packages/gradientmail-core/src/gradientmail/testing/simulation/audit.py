@@ -52,23 +52,26 @@ class Audit:
         retention, fragments = store.manifest.retention, len(store.manifest.regions)
         if retention.checkpoint_every:
             return
+        # What the simulation deleted itself is still in ``written``.
+        stored = {key: at for key, at in store.written.items() if key not in store.damaged}
         for fragment in range(fragments):
             records, frames = store.records(fragment), store.keyframes(fragment)
-            # The last sweep followed the newest keyframe, or else the one before it.
-            swept_at = records[frames[1] - 1].elapsed if len(frames) > 1 and frames[1] else 0.0
-            old = [
-                v for v in frames[2:] if v and records[v - 1].elapsed < swept_at - retention.seconds
-            ]
-            for key in store.written if old else ():
-                for kind in ("updates", "open"):
-                    in_folder = key.startswith(keys.folder(kind, fragment))
-                    if in_folder and (keys.ordinal(key) or 0) < records[old[0] - 1].round:
-                        yield f"storage is unbounded: {key} outlived the sweeps"
-            if len(old) > 1:
-                yield f"storage is unbounded: fragment {fragment} has the keyframes {frames}"
             if not frames or frames[0] < len(records) - 4 * (retention.keyframe_every or 24):
                 yield f"storage is unbounded: fragment {fragment} has no recent keyframe"
-        for key in store.written:
+            if len(frames) < 3:
+                continue
+            # The last sweep may be under way, but the one after the keyframe before has ended.
+            swept = records[frames[1] - 1]
+            swept_at = store.written[keys.part(swept.theta.key, 0)]
+            horizon = swept.elapsed - retention.seconds
+            floor = next((v for v in frames[2:] if v and records[v - 1].elapsed < horizon), 0)
+            for key in (key for key, at in stored.items() if floor and at < swept_at):
+                for kind in ("keyframes", "updates", "open"):
+                    bound = floor if kind == "keyframes" else records[floor - 1].round
+                    in_folder = key.startswith(keys.folder(kind, fragment))
+                    if in_folder and (keys.ordinal(key) or 0) < bound:
+                        yield f"storage is unbounded: {key} outlived the sweeps"
+        for key in stored:
             delta = keys.DeltaKey.parse(key)
             if delta and delta.until < len(store.log) - 8 * fragments:
                 yield f"storage is unbounded: {key} expired long ago"

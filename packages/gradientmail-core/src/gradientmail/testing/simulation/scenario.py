@@ -43,7 +43,7 @@ class Scenario:
     def __init__(self, seed: int) -> None:
         self._seed = seed
         chance = self._chance = random.Random(seed)
-        self._size = chance.choices([1, 2, 3, 4, 6, 12, 64], [30, 70, 50, 30, 14, 5, 1])[0]
+        self._size = chance.choices([1, 2, 3, 4, 6, 12, 64], [30, 70, 50, 30, 14, 4, 0.3])[0]
         fragments = chance.choice([1, 2, 2, 3, 4])
         plain = chance.random() < 0.7
         algorithm = DiLoCo(

@@ -1,0 +1,87 @@
+import asyncio
+import signal
+import sys
+
+import numpy as np
+import pytest
+
+import gradientmail as gm
+from gradientmail.testing import Faults, FaultyMailbox
+from support.runs import committed_steps, join, model, records, train
+
+NOTHING_DUE = {"sync_every": 100}
+
+
+@pytest.fixture
+def handled():
+    """The SIGTERMs that reach a handler of the user's own."""
+    calls = []
+    before = signal.signal(signal.SIGTERM, lambda number, frame: calls.append(number))
+    interrupt = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield calls
+    signal.signal(signal.SIGTERM, before)
+    signal.signal(signal.SIGINT, interrupt)
+
+
+def test_ctrl_c_flushes_when_asyncio_turns_it_into_a_cancellation(mailbox, handled):
+    async def main():
+        with join(arrays := model(), mailbox, **NOTHING_DUE) as session:
+            train(session, arrays, 5)
+            signal.raise_signal(signal.SIGINT)
+            await asyncio.sleep(60)
+
+    with pytest.raises(KeyboardInterrupt):
+        asyncio.run(main())
+
+    assert committed_steps(records(mailbox), "solo") == 5
+
+
+def test_sigterm_does_not_cut_the_closing_flush_short(mailbox, handled):
+    link = FaultyMailbox(mailbox, Faults(latency=0.02))
+
+    def terminate_once(kind, key):
+        if key.startswith("deltas/"):
+            link.on_request = lambda kind, key: None
+            signal.raise_signal(signal.SIGTERM)
+
+    with pytest.raises(SystemExit, match="143"), join(arrays := model(), link, **NOTHING_DUE) as s:
+        train(s, arrays, 5)
+        link.on_request = terminate_once
+
+    assert (committed_steps(records(mailbox), "solo"), handled) == (5, [signal.SIGTERM])
+
+
+def test_a_sigterm_that_was_swallowed_is_raised_again_by_the_next_step(mailbox, handled):
+    with pytest.raises(SystemExit), join(arrays := model(), mailbox, **NOTHING_DUE) as session:
+        train(session, arrays, 5)
+        with pytest.raises(SystemExit):
+            signal.raise_signal(signal.SIGTERM)
+        session.step()
+
+    assert committed_steps(records(mailbox), "solo") == 5
+
+
+@pytest.mark.parametrize("action", [lambda session: sys.exit(), lambda session: session.close()])
+def test_a_callback_cannot_end_the_session(mailbox, caplog, action):
+    def on_event(event):
+        if isinstance(event, gm.events.RoundCommitted) and event.round == 0:
+            action(session)
+
+    with join(arrays := model(), mailbox, on_event=on_event, overlap_steps=0) as session:
+        train(session, arrays, 7)
+
+    assert committed_steps(records(mailbox), "solo") == 7
+    assert "on_event failed" in caplog.text
+
+
+def test_closing_inside_a_committed_block_is_refused(mailbox):
+    refused = pytest.raises(gm.GradientMailError, match="before closing")
+    with join(model(), mailbox) as session, session.committed(), refused:
+        session.close()
+
+
+def test_the_callers_floating_point_traps_stay_out_of_the_background(mailbox):
+    with np.errstate(all="raise"), join(arrays := model(), mailbox, overlap_steps=0) as session:
+        train(session, arrays, 4, by=1e-25)
+
+    assert committed_steps(records(mailbox), "solo") == 4
