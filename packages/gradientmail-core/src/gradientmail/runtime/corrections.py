@@ -56,6 +56,11 @@ class Correction:
         """The factor on the local weights."""
         return self.settlement.keep if self.settlement else 1.0
 
+    @property
+    def drops_work(self) -> bool:
+        """Whether it throws away work that was rejected."""
+        return self.settlement is not None and not (self.settlement.committed or self.keep)
+
     def shift(self, specs: Specs) -> Floats | None:
         """What to add to ``keep`` times the local weights. None if they stay as they are."""
         if self.prepared is not None:

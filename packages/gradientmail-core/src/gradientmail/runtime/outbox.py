@@ -6,11 +6,7 @@ import math
 from dataclasses import dataclass
 
 import msgspec
-import numpy as np
 
-from gradientmail.backends import NumpyBackend
-from gradientmail.codecs import codec_named
-from gradientmail.codecs.base import blocks, norm
 from gradientmail.errors import DivergedError, GradientMailError
 from gradientmail.events import DeltaRejected, DeltaSent, FallingBehind
 from gradientmail.protocol import keys
@@ -20,10 +16,10 @@ from gradientmail.protocol.replica import Replica
 from gradientmail.protocol.sealing import Part
 from gradientmail.rounds.advice import advise
 from gradientmail.runtime.context import Context
-from gradientmail.runtime.corrections import Settlement, difference
+from gradientmail.runtime.corrections import Settlement
 from gradientmail.runtime.desk import Draft
+from gradientmail.runtime.encoding import Encoder
 from gradientmail.runtime.log import Log
-from gradientmail.serialization import FLOAT_DTYPES, Floats
 
 _LIFETIME = 4
 _REJECTIONS = 3
@@ -41,13 +37,13 @@ class Delta:
 
 
 class Outbox:
-    """Encodes and uploads drafts. A fragment has at most one outstanding delta."""
+    """Uploads deltas, and settles them. A fragment has at most one outstanding delta."""
 
     def __init__(self, context: Context, log: Log) -> None:
         self.outstanding: dict[int, Delta] = {}
         self._context, self._log = context, log
         self._sequence = itertools.count()
-        self._residuals: dict[int, Floats] = {}
+        self._encoder = Encoder(context)
         self._rejections = [0] * context.run.fragments
         self._lifetimes = [_LIFETIME] * context.run.fragments
         self._advised_at = -math.inf
@@ -115,7 +111,9 @@ class Outbox:
         # They mean nothing against another version, so they expire with this round.
         absolute = draft.parting and cohort == 1
         absolute &= round == run.round_of(fragment, draft.anchor.version + 1)
-        header, payload, work = await asyncio.to_thread(self._encode, draft, cohort, absolute)
+        header, payload, work = await asyncio.to_thread(
+            self._encoder.encode, draft, cohort, absolute
+        )
         if not absolute:
             round = run.next_round(fragment, context.desk.head)
         until = round if absolute else round + (self._lifetimes[fragment] - 1) * run.fragments
@@ -123,41 +121,6 @@ class Outbox:
             context.learner, context.incarnation, next(self._sequence), fragment, round, until
         )
         return Delta(key, header, payload, work)
-
-    @np.errstate(all="ignore")
-    def _encode(
-        self, draft: Draft, cohort: int, absolute: bool
-    ) -> tuple[DeltaHeader, Payload, Payload]:
-        context, anchor, values = self._context, draft.anchor, draft.weights
-        backend, layout = context.setup.backend, anchor.layout
-        codec = codec_named(context.algorithm.codec)
-        if draft.complete:
-            draft.complete()
-        if absolute:
-            codec = codec_named("fp32")
-        else:
-            difference(anchor, anchor.weights, values, context.specs or {}, out=values)
-            codec = codec_named((draft.parting and codec.parting_codec) or codec.name)
-        norms = _checked_norms(draft)
-        sent = values
-        if codec.feedback and layout.index in self._residuals:
-            sent = self._residuals[layout.index] * np.float32(codec.feedback) + values
-        payload = work = Payload.encode(backend, layout, codec.name, sent, draft.buffers)
-        if codec.feedback:
-            work = Payload.encode(backend, layout, "fp32", values, {})
-        loss = draft.loss() if draft.loss else math.nan
-        header = DeltaHeader(
-            codec=codec.name,
-            steps=draft.steps,
-            samples=draft.samples,
-            norms=norms if codec.name == "fp32" else payload.norms(backend),
-            loss=loss if math.isfinite(loss) else None,
-            parting=draft.parting,
-            cohort=cohort,
-            absolute=absolute,
-            pace=context.pace(),
-        )
-        return header, payload, work
 
     async def _deliver(self, delta: Delta, wanted_at: float) -> None:
         context, key, began = self._context, delta.key, self._context.now()
@@ -190,19 +153,8 @@ class Outbox:
         if delta.header.parting:
             return Settlement(round, committed=True, keep=0.0)
         if delta.work is not delta.payload:
-            self._residuals[fragment] = await asyncio.to_thread(self._residual, delta)
+            await asyncio.to_thread(self._encoder.feed_back, delta.work, delta.payload)
         return Settlement.listed(round, self._context.algorithm, delta.work)
-
-    def _residual(self, delta: Delta) -> Floats:
-        """``feedback * residual + work - sent``. Only a commit moves it, so none is undone."""
-        residual = self._residuals.get(delta.key.fragment)
-        if residual is None:
-            residual = np.zeros(delta.payload.layout.size, np.float32)
-        residual *= np.float32(codec_named(delta.header.codec).feedback)
-        for payload, combine in ((delta.work, np.add), (delta.payload, np.subtract)):
-            for _, span, block in payload.blocks(NumpyBackend()):
-                combine(residual[span], block, out=residual[span])
-        return residual
 
     def _expired(self, delta: Delta) -> None:
         if not delta.stored and not delta.header.absolute:
@@ -224,25 +176,5 @@ class Outbox:
         if rejection.damaged:
             return Settlement(round)
         # Unless the weights go back to the commit, the bad work returns with every delta.
-        self._residuals.pop(fragment, None)
+        self._encoder.forget(fragment)
         return Settlement(round, keep=0.0)
-
-
-def _checked_norms(draft: Draft) -> tuple[float, ...]:
-    backend, layout = NumpyBackend(), draft.anchor.layout
-    norms = [norm(backend, blocks(backend, draft.weights[piece.span])) for piece in layout.pieces]
-    broken = [
-        p.region.name for p, n in zip(layout.pieces, norms, strict=True) if not math.isfinite(n)
-    ]
-    broken += [
-        name
-        for name, values in draft.buffers.items()
-        if layout.buffers[name].dtype in FLOAT_DTYPES and not np.isfinite(values).all()
-    ]
-    if broken:
-        others = f" and {len(broken) - 1} more" if len(broken) > 1 else ""
-        raise DivergedError(
-            f"The tensor {broken[0]!r}{others} on this node holds NaN, infinity or values near it."
-            " None of them reached the run. Join again to go on from the last commit."
-        )
-    return tuple(norms)

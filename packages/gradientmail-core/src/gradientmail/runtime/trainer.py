@@ -3,15 +3,14 @@
 import contextlib
 import functools
 import logging
-import math
 from collections.abc import Callable, Coroutine, Iterator
 from contextlib import AbstractContextManager
 from typing import Any, cast
 
 from gradientmail.errors import GradientMailError, StalledError
 from gradientmail.events import Left
-from gradientmail.rounds.timing import steps_before
 from gradientmail.runtime.account import Account, Mark
+from gradientmail.runtime.cadence import Cadence
 from gradientmail.runtime.joining import Host
 from gradientmail.runtime.model import Model
 from gradientmail.runtime.node import Node
@@ -24,7 +23,7 @@ _logger = logging.getLogger("gradientmail")
 
 
 class Trainer:
-    """Counts steps, opens and follows rounds, sends drafts and applies corrections.
+    """Counts steps, sends drafts and applies corrections.
 
     Attributes:
         shield: Entered around each change to the model, which a signal must not cut in two.
@@ -42,14 +41,13 @@ class Trainer:
         self._algorithm = node.context.algorithm
         self._samples = 0
         self._loss: Any = None
-        self._due = 0.0
+        self._cadence = Cadence(
+            node.context,
+            request=lambda round: host.post(functools.partial(node.openings.request, round)),
+            anchored=lambda fragment: self.accounts[fragment].anchor.version,
+        )
         self._timed: Mark | None = None
         self._leaving = False
-        # The newest round that this learner opened or followed, and its step count then.
-        self._round, self._round_steps = self.desk.head, 0
-        self._called = [-1] * self._run.fragments
-        # For overlap_steps: by round, the step count at which the learner waits for its commit.
-        self._limits: dict[int, int] = {}
         self._check_due = 1
         self.accounts: list[Account] = []
 
@@ -64,7 +62,7 @@ class Trainer:
         desk.steps += 1
         self._samples += samples
         self._loss = loss
-        return desk.attention or desk.steps >= self._due
+        return desk.attention or desk.steps >= self._cadence.due
 
     def credit(self, steps: int, samples: int) -> None:
         """Count work at a moment when ``sync`` cannot follow."""
@@ -74,7 +72,7 @@ class Trainer:
     @property
     def due(self) -> bool:
         """Whether the next ``count`` is already known to return True."""
-        return self.desk.attention or self.desk.steps + 1 >= self._due
+        return self.desk.attention or self.desk.steps + 1 >= self._cadence.due
 
     @property
     def settled(self) -> int:
@@ -88,13 +86,10 @@ class Trainer:
             while not until():
                 desk.waiting = True
                 # In lockstep nobody follows a round, but a learner at rest will never be due.
-                for round in sorted(desk.called):
-                    if round > self._called[round % len(self._called)]:
-                        self._enter(round)
+                self._cadence.follow()
                 self._exchange()
-                if flush and self.settled < desk.steps and self._round <= desk.head:
-                    self._enter(round := desk.head + 1)
-                    self.host.post(functools.partial(self.node.openings.request, round))
+                if flush and self.settled < desk.steps and self._cadence.round <= desk.head:
+                    self._cadence.open(desk.head + 1)
                     self._exchange()
                 self.host.post(self._context.pulse.notify)
                 await self.host.call(self.node.wait(lambda: desk.attention or until(), None))
@@ -107,10 +102,10 @@ class Trainer:
         self._measure_pace()
         self._exchange()
         try:
-            while self._blocked():
+            while self._cadence.blocked():
                 self.desk.waiting = True
                 self._exchange()
-                if self._blocked():
+                if self._cadence.blocked():
                     await self._attend(self._context.options.stall_timeout)
                     self._exchange()
         finally:
@@ -187,9 +182,7 @@ class Trainer:
                 self._check_due = desk.steps + self._algorithm.sync_every
             for fragment, account in enumerate(self.accounts):
                 if correction := desk.corrections.pop(fragment, None):
-                    if (outcome := correction.settlement) and not (
-                        outcome.committed or outcome.keep
-                    ):
+                    if correction.drops_work:
                         self.dropped = desk.steps
                     account.apply(correction, self._now())
                     del correction
@@ -197,9 +190,8 @@ class Trainer:
             if self._leaving:
                 self._send_parting()
             else:
-                self._open_rounds()
+                self._cadence.advance()
                 self._answer_rounds()
-                self._due = min([self._due, *self._limits.values()])
 
     @contextlib.contextmanager
     def _all_or_nothing(self) -> Iterator[None]:
@@ -216,31 +208,6 @@ class Trainer:
                 self._model.check_unchanged()
             raise
 
-    def _open_rounds(self) -> None:
-        desk, lockstep = self.desk, self._algorithm.overlap_steps == 0
-        if not lockstep:
-            for round in sorted(desk.called):
-                if round > self._called[round % len(self._called)]:
-                    self._enter(round)
-        self._due = math.inf
-        while not (lockstep and self._blocked()):
-            round = max(self._round, desk.head if lockstep else desk.opened) + 1
-            gap = steps_before(round, self._algorithm.sync_every, len(self.accounts))
-            if desk.steps < self._round_steps + gap:
-                self._due = self._round_steps + gap
-                return
-            if round > desk.head + self._context.in_flight:
-                return
-            self._enter(round)
-            self.host.post(functools.partial(self.node.openings.request, round))
-
-    def _enter(self, round: int) -> None:
-        self._called[round % len(self._called)] = round
-        if round > self._round:
-            self._round, self._round_steps = round, self.desk.steps
-        if self._algorithm.overlap_steps is not None:
-            self._limits[round] = self.desk.steps + self._algorithm.overlap_steps
-
     def _answer_rounds(self) -> None:
         """Send the fragments that were called for, the longest unanswered first.
 
@@ -250,10 +217,13 @@ class Trainer:
         enough = algorithm.sync_every // max(16, 2 * len(self.accounts))
         enough = 0 if desk.waiting else max(enough, 1) if algorithm.quorum == 1 else 1
         for account in sorted(self.accounts, key=lambda account: account.answered):
-            if account.sent or self._called[account.anchor.layout.index] <= account.answered:
+            if (
+                account.sent
+                or self._cadence.called[account.anchor.layout.index] <= account.answered
+            ):
                 continue
             if desk.steps - account.since.steps < enough:
-                self._due = min(self._due, account.since.steps + enough)
+                self._cadence.due = min(self._cadence.due, account.since.steps + enough)
                 continue
             account.wanted_at = account.wanted_at or self._context.now()
             if self._has_room():
@@ -281,18 +251,6 @@ class Trainer:
         draft = account.draft(blank, self._now(), loss, self._leaving)
         self.desk.uploading.add(account.anchor.layout.index)
         self.host.post(functools.partial(self.node.outbox.send, draft))
-
-    def _blocked(self) -> bool:
-        for round, limit in list(self._limits.items()):
-            fragment = round % len(self.accounts)
-            applied = self.accounts[fragment].anchor.version >= self._run.version_at(
-                fragment, round
-            )
-            if applied or fragment in self.desk.stuck:
-                del self._limits[round]
-            elif self.desk.steps >= limit:
-                return True
-        return False
 
     async def _attend(self, timeout: float | None) -> None:
         if not await self.host.call(self.node.wait(lambda: self.desk.attention, timeout)):
