@@ -15,12 +15,12 @@ PANELS = [
 def draw(results: Path, images: Path) -> None:
     """The home-link runs, each measure against its target."""
     cases = json.loads((results / "schedule.json").read_text())["figures"]
-    figure = Figure(figsize=(11, 2.8), layout="constrained")
+    figure = Figure(figsize=(12, 2.8), layout="constrained")
     for axes, (key, title, target) in zip(figure.subplots(1, 3, sharey=True), PANELS, strict=True):
         bars = axes.barh(list(cases), [case[key] for case in cases.values()], color="#3b6ea5")
         axes.bar_label(bars, fmt="%.2f", padding=-32, color="white")
         axes.axvline(target, color="#b5443c", linestyle="--", label="target")
-        axes.set_title(title, fontsize=10)
+        axes.set_title(title, fontsize=9)
         axes.spines[["top", "right"]].set_visible(False)
     axes.invert_yaxis()
     figure.legend(*axes.get_legend_handles_labels(), loc="outside lower right", frameon=False)

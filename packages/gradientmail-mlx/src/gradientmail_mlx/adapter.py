@@ -126,7 +126,7 @@ class MlxAdapter(Adapter):
     def defer(self, loss: Any) -> Callable[[], float]:
         if isinstance(loss, mx.array):
             # Only the thread that built a lazy array can start on it. This does not wait for it.
-            mx.async_eval(loss)
+            mx.async_eval(loss)  # type: ignore[no-untyped-call]
         return super().defer(loss)
 
     def _place(self, name: str) -> _Place:

@@ -64,8 +64,8 @@ class Replica:
         """The next version. Without a ``step``, the update holds its weights."""
         changed = [self.layout.empty() for _ in range(1 + _slots(step))]
         digest, buffers = self._step(backend, update, step, changed)
-        weights, *state = *changed, *self.state[len(changed) - 1 :]
-        return type(self)(self.layout, self.version + 1, weights, tuple(state), buffers, digest)
+        weights, state = changed[0], (*changed[1:], *self.state[len(changed) - 1 :])
+        return type(self)(self.layout, self.version + 1, weights, state, buffers, digest)
 
     def next_digest(self, backend: Backend, update: Payload, step: OuterStep | None) -> str:
         """The digest of ``stepped``, without its memory. A closer waits a while with this."""

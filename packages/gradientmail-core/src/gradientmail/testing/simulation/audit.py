@@ -58,7 +58,10 @@ class Audit:
             records, frames = store.records(fragment), store.keyframes(fragment)
             if not frames or frames[0] < len(records) - 4 * (retention.keyframe_every or 24):
                 yield f"storage is unbounded: fragment {fragment} has no recent keyframe"
-            if len(frames) < 3:
+            harmed = {
+                keys.ordinal(k) for k in store.damaged if keys.folder("keyframes", fragment) in k
+            }
+            if len(frames := [version for version in frames if version not in harmed]) < 3:
                 continue
             # The last sweep may be under way, but the one after the keyframe before has ended.
             swept = records[frames[1] - 1]

@@ -6,12 +6,13 @@ import random
 import selectors
 from collections import deque
 from collections.abc import Callable, Coroutine
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar, TypeVarTuple, cast
 
 from gradientmail.clock import Clock
 from gradientmail.runtime.joining import Host
 
 T = TypeVar("T")
+Arguments = TypeVarTuple("Arguments")
 
 _PROCESS: contextvars.ContextVar["Process | None"] = contextvars.ContextVar("process", default=None)
 
@@ -65,8 +66,9 @@ class SimulatedLoop(asyncio.SelectorEventLoop):
             task.add_done_callback(process.tasks.pop, context=contextvars.Context())
         return task
 
-    def run_in_executor(self, *arguments: Any, **_: Any) -> asyncio.Future[Any]:
-        _executor, func, *args = arguments
+    def run_in_executor(
+        self, executor: Any, func: Callable[[*Arguments], T], *args: *Arguments
+    ) -> asyncio.Future[T]:
         future = self.create_future()
 
         def compute() -> None:
