@@ -27,10 +27,10 @@ demo: $(DEMO_VENV)/.installed ## Train one GPT from torch and MLX (TEXT=FILE for
 	$(DEMO_VENV)/bin/python examples/gpt/demo.py $(if $(TEXT),--text "$$TEXT") $(ARGS)
 
 test: venv ## Run every test except the slow ones (ARGS go to pytest)
-	$(BIN)/python -m pytest -n $(WORKERS) -m "not slow" $(ARGS)
+	$(BIN)/python -m pytest -n $(WORKERS) --dist worksteal -m "not slow" $(ARGS)
 
 test-slow: venv ## Run the slow tests
-	$(BIN)/python -m pytest -n $(WORKERS) -m slow $(ARGS)
+	$(BIN)/python -m pytest -n $(WORKERS) --dist worksteal -m slow $(ARGS)
 
 lint: venv ## Check style, types and layers
 	$(BIN)/ruff check
