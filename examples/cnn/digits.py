@@ -1,6 +1,7 @@
 """What the two learners have in common: scikit-learn's handwritten digits, and the run."""
 
 import argparse
+import math
 import time
 
 import numpy as np
@@ -15,10 +16,13 @@ _held_out = np.arange(len(_labels)) % 5 == 0
 HELD_OUT = _images[_held_out], _labels[_held_out]
 
 
-def batches(seconds: float, size: int = 32):
-    """Random images of shape (size, 8, 8) and their labels, for so many seconds."""
-    generator, deadline = np.random.default_rng(), time.monotonic() + seconds
+def batches(session, seconds: float, size: int = 32):
+    """Random images of shape (size, 8, 8) and their labels, for ``seconds`` after a commit."""
+    generator, deadline = np.random.default_rng(), math.inf
     while time.monotonic() < deadline:
+        # A framework's first step can take many seconds. The first commit has waited for it.
+        if deadline == math.inf and session.progress.rounds:
+            deadline = time.monotonic() + seconds
         chosen = generator.choice(np.flatnonzero(~_held_out), size)
         yield _images[chosen], _labels[chosen]
 
@@ -35,10 +39,10 @@ def main(model, train, accuracy) -> None:
     if options.score:
         gm.load(model, options.mailbox)
     else:
-        algorithm = gm.DiLoCo(sync_every=40, fragments=2)
+        algorithm = gm.DiLoCo(sync_every=40, fragments=2, quorum_size=2)
         with gm.Session(
             model, algorithm=algorithm, mailbox=options.mailbox, learner_id=options.id
         ) as session:
             session.wait_for(learners=options.learners, timeout=120)
-            train(model, session, batches(options.seconds))
+            train(model, session, batches(session, options.seconds))
     print(f"held-out accuracy: {accuracy(model, *HELD_OUT):.3f}")

@@ -70,7 +70,9 @@ def train(model, options, on_step=print_progress, on_event=None):
             optimizer.step()
             session.step(samples=len(windows), loss=loss)
             on_step(step, loss.item())
-            if time.monotonic() > deadline:
+            if not session.progress.rounds:  # The time counts from the first commit.
+                deadline = time.monotonic() + options.seconds
+            elif time.monotonic() > deadline:
                 break
     return before
 
