@@ -137,7 +137,9 @@ def quiet_steps(folder, rank, size):
 
 
 def signals(folder, rank, size):
-    model = wrapped("fsdp", Net())
+    model, handled = wrapped("fsdp", Net()), []
+    signal.signal(signal.SIGTERM, lambda number, frame: handled.append(number))
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     with pytest.raises(SystemExit, match="143"), join(model, folder / "signal", 1000) as island:
         learn(model, island, steps=3)
         if rank == 1:
@@ -145,6 +147,23 @@ def signals(folder, rank, size):
         learn(model, island, steps=50)
     assert committed_steps(records(folder / "signal"), "island") == 5
     assert stored(folder / "signal") == weights(model)
+    assert handled == [signal.SIGTERM] * (rank == 1)
+
+    # A signal after the last step is not lost, and neither is the work.
+    for number, raised in ((signal.SIGTERM, SystemExit), (signal.SIGINT, KeyboardInterrupt)):
+        with pytest.raises(raised), join(model, folder / number.name, 1000) as island:
+            learn(model, island, steps=3)
+            signal.raise_signal(number)
+        assert committed_steps(records(folder / number.name), "island") == 3
+
+    # A second one does not wait for the ranks to agree, so nothing is published.
+    with pytest.raises(KeyboardInterrupt), join(model, folder / "twice", 1000) as island:
+        learn(model, island, steps=3)
+        dist.barrier()
+        signal.raise_signal(signal.SIGINT)
+        signal.raise_signal(signal.SIGINT)
+    assert committed_steps(records(folder / "twice"), "island") == 0
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 
 def refusals(folder, rank, size):

@@ -2,25 +2,20 @@
 
 import contextlib
 import dataclasses
-import operator
-import os
 import signal
-import threading
 from collections.abc import Iterator, Mapping
-from types import FrameType, TracebackType
+from types import TracebackType
 from typing import Any, Self
 
 import torch
 
 import gradientmail as gm
 from gradientmail.errors import ConfigurationError
+from gradientmail.learner.arguments import sample_count
+from gradientmail.learner.signals import SignalGuard
 from gradientmail_torch._group import Group
 from gradientmail_torch._leader import Leader
 from gradientmail_torch._shards import Shards
-
-
-class _Terminated(SystemExit):
-    """Raised on every rank at the same step, after SIGTERM reached any of them."""
 
 
 class Island:
@@ -63,10 +58,11 @@ class Island:
         self._leader = Leader(self._group, Shards(self._group, model, dict(adapter_options or {})))
         self._session: gm.Session
         self._samples = 0
-        self._signal, self._pid = 0, os.getpid()
-        self._handlers: dict[int, Any] = {}
+        # A flush needs every rank, so a signal waits for a step that all have agreed on.
+        self._signals = SignalGuard(patient=True)
+        self._stop: BaseException | None = None
         self._plan: tuple[torch.Tensor, Any] | None = None
-        self._ended = self._interrupted = False
+        self._ended = False
 
         def join() -> tuple[str, gm.DiLoCo, gm.Progress]:
             session = self._session = gm.Session(self._leader, options=options, **arguments)
@@ -80,14 +76,15 @@ class Island:
 
     def step(self, samples: int = 1, loss: Any = None) -> None:
         """Report one optimizer step, with this rank's samples. The loss of rank 0 is recorded."""
-        self._samples += _count(samples)
-        due, interrupts, terminations = self._agreed()
-        if due or interrupts or terminations:
+        self._samples += sample_count(samples)
+        due, stop = self._agreed()
+        if due or stop:
             self._sync(loss)
         elif not self._group.rank:
             self._session.count(steps=1, samples=0)
-        if interrupts or terminations:
-            raise _Terminated(128 + signal.SIGTERM) if terminations else KeyboardInterrupt
+        if stop:
+            self._stop = stop
+            raise stop
         self._propose()
 
     def wait_for(self, learners: int, timeout: float = 600.0) -> None:
@@ -115,10 +112,8 @@ class Island:
         self._leave(None)
 
     def __enter__(self) -> Self:
-        if self._options.handle_signals and threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGINT, signal.SIGTERM):
-                if signal.getsignal(number) not in (signal.SIG_IGN, None):
-                    self._handlers[number] = signal.signal(number, self._on_signal)
+        if self._options.handle_signals:
+            self._signals.install()
         return self
 
     def __exit__(
@@ -129,33 +124,37 @@ class Island:
     ) -> None:
         """Close, in haste after a signal. After any other error, publish nothing."""
         try:
-            if error is None or (
-                self._interrupted and isinstance(error, KeyboardInterrupt | _Terminated)
-            ):
+            if error is None or error is self._stop:
                 self._leave(None if error is None else KeyboardInterrupt())
             else:
                 self._abandon(error)
         finally:
-            self._restore_handlers()
+            self._signals.uninstall()
+        if error is None:
+            # The loop may have ended before a signal had its step.
+            self._signals.exit_if_terminated()
+            if self._signals.interrupted and not self._stop:
+                raise KeyboardInterrupt
 
     def _propose(self) -> None:
         """Start to agree on the next step, which overlaps with training it."""
-        numbers = [0, self._signal == signal.SIGINT, self._signal == signal.SIGTERM, 0, 0, 0]
+        numbers = [0, self._signals.interrupted, self._signals.terminated, 0, 0, 0]
         if not self._group.rank:
             numbers[0], numbers[3:] = self._session.due, dataclasses.astuple(self._session.progress)
         tensor = torch.tensor(numbers, dtype=torch.int64, device="cpu")
         self._plan = tensor, self._group.start_sum(tensor)
 
-    def _agreed(self) -> list[int]:
-        """Whether something is due, and how many ranks got either signal."""
+    def _agreed(self) -> tuple[bool, BaseException | None]:
+        """Whether something is due, and what every rank raises if any has had a signal."""
         plan, self._plan = self._plan, None
         if plan is None:
-            return [1, 0, 0]
+            return True, None
         self._group.wait(plan[1])
-        numbers: list[int] = plan[0].tolist()
-        self.progress = gm.Progress(*numbers[3:])
-        self._interrupted = any(numbers[1:3])
-        return numbers[:3]
+        due, interrupts, terminations, *progress = plan[0].tolist()
+        self.progress = gm.Progress(*progress)
+        if terminations:
+            return due, SystemExit(128 + signal.SIGTERM)
+        return due, KeyboardInterrupt() if interrupts else None
 
     def _sync(self, loss: Any) -> None:
         samples = self._total_samples()
@@ -192,22 +191,3 @@ class Island:
         if not self._group.rank:
             failure = gm.GradientMailError(f"The island ended with {error!r}.")
             self._session.__exit__(type(failure), failure, None)
-
-    def _on_signal(self, number: int, frame: FrameType | None) -> None:
-        """A flush needs every rank, so the signal waits for a step. A second one does not."""
-        self._signal = number
-        self._restore_handlers()
-        if os.getpid() != self._pid:
-            # A forked worker inherits this handler, and never steps.
-            signal.raise_signal(number)
-
-    def _restore_handlers(self) -> None:
-        while self._handlers:
-            signal.signal(*self._handlers.popitem())
-
-
-def _count(samples: Any) -> int:
-    with contextlib.suppress(TypeError):
-        if (count := operator.index(samples)) >= 0:
-            return count
-    raise ConfigurationError(f"samples must be a whole number of at least 0, not {samples!r}.")

@@ -13,13 +13,17 @@ from typing import Any
 class SignalGuard:
     """Stands in front of the process's handlers, and remembers what arrived.
 
+    Args:
+        patient: Only note the first signal, for an owner that must choose the moment to act.
+
     Attributes:
         terminated: Whether a SIGTERM has arrived.
+        interrupted: Whether a Ctrl-C has.
     """
 
-    def __init__(self) -> None:
-        self.terminated = False
-        self._interrupted = False
+    def __init__(self, patient: bool = False) -> None:
+        self.terminated = self.interrupted = False
+        self._patient = patient
         self._previous: dict[int, Any] = {}
         self._pid = os.getpid()
         self._shields = 0
@@ -44,7 +48,7 @@ class SignalGuard:
 
     def caused(self, error: BaseException) -> bool:
         """Whether a signal is behind this exception. asyncio and users' handlers translate them."""
-        signalled = self.terminated or self._interrupted
+        signalled = self.terminated or self.interrupted
         translated = signalled and isinstance(error, SystemExit | asyncio.CancelledError)
         return translated or isinstance(error, KeyboardInterrupt)
 
@@ -82,8 +86,10 @@ class SignalGuard:
             signal.raise_signal(number)
         elif self._shields:
             self._held = number
+        elif self._patient and not (self.terminated or self.interrupted):
+            self.terminated, self.interrupted = number == signal.SIGTERM, number == signal.SIGINT
         elif number == signal.SIGINT:
-            self._interrupted = True
+            self.interrupted = True
             (previous if callable(previous) else signal.default_int_handler)(number, frame)
         else:
             self.terminated = True
