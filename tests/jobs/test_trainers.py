@@ -41,139 +41,145 @@ def join_with_other_work(mailbox):
         session.step(samples=1)
 
 
-def describe_the_hugging_face_callback():
-    @pytest.fixture
-    def make(tmp_path):
-        transformers = pytest.importorskip("transformers")
-        from gradientmail_torch.huggingface import GradientMailCallback
+@pytest.fixture
+def make(tmp_path):
+    transformers = pytest.importorskip("transformers")
+    from gradientmail_torch.huggingface import GradientMailCallback
 
-        def make(model, callbacks=(), algorithm=ALGORITHM, **settings):
-            settings = {"max_steps": 10, "logging_steps": 5, "learning_rate": 0.05, **settings}
-            arguments = transformers.TrainingArguments(
-                tmp_path / "out",
-                per_device_train_batch_size=3,
-                gradient_accumulation_steps=2,
-                use_cpu=True,
-                report_to=[],
-                **settings,
-            )
-            data = [{"x": x} for x in DATA]
-            trainer = transformers.Trainer(
-                model, arguments, train_dataset=data, eval_dataset=data, callbacks=list(callbacks)
-            )
-            options = {"mailbox": tmp_path / "run", "algorithm": algorithm, "learner_id": "hf"}
-            trainer.add_callback(callback := GradientMailCallback(trainer, **options))
-            return trainer, callback
+    def make(model, callbacks=(), algorithm=ALGORITHM, **settings):
+        settings = {"max_steps": 10, "logging_steps": 5, "learning_rate": 0.05, **settings}
+        arguments = transformers.TrainingArguments(
+            tmp_path / "out",
+            per_device_train_batch_size=3,
+            gradient_accumulation_steps=2,
+            use_cpu=True,
+            report_to=[],
+            **settings,
+        )
+        data = [{"x": x} for x in DATA]
+        trainer = transformers.Trainer(
+            model, arguments, train_dataset=data, eval_dataset=data, callbacks=list(callbacks)
+        )
+        options = {"mailbox": tmp_path / "run", "algorithm": algorithm, "learner_id": "hf"}
+        trainer.add_callback(callback := GradientMailCallback(trainer, **options))
+        return trainer, callback
 
-        return make
-
-    def it_counts_optimizer_steps_logs_and_flushes_before_the_last_checkpoint(make, tmp_path):
-        from safetensors.torch import load_file
-        from transformers import TrainerCallback
-
-        logged = []
-
-        class Logger(TrainerCallback):
-            def on_log(self, args, state, control, logs, **_):
-                logged.append(logs.get("gradientmail/samples"))
-
-            def on_step_begin(self, args, state, control, **_):
-                if state.global_step == 9:
-                    join_with_other_work(tmp_path / "run")
-
-        trainer, _ = make(Regression(), [Logger()])
-        trainer.train()
-        assert committed_steps(records(tmp_path / "run"), "hf") == 10
-        assert logged[-1] == 10 * 2 * 3 + 1
-        saved = load_file(tmp_path / "out/checkpoint-10/model.safetensors")
-        assert as_lists(saved) == stored(tmp_path / "run")
-        assert not leases(tmp_path / "run")
-
-    # A fused optimizer skips on the device, where not even the Trainer learns of it.
-    @pytest.mark.parametrize(("optim", "steps"), [("adamw_torch", 8), ("adamw_torch_fused", 10)])
-    def it_survives_the_steps_that_a_scaler_skips(make, optim, steps):
-        trainer, callback = make(Regression(overflows={3, 8}), max_grad_norm=0, optim=optim)
-        trainer.accelerator.scaler = torch.amp.GradScaler("cpu")
-        trainer.train()
-        progress = callback.session.progress
-        assert (progress.steps, progress.samples) == (steps, 6 * steps)
-
-    def it_does_not_publish_the_best_checkpoint_as_work(make, tmp_path):
-        from safetensors.torch import load_file
-
-        worst_is_best = {"metric_for_best_model": "loss", "greater_is_better": True}
-        every = {"eval_strategy": "steps", "eval_steps": 5, "save_steps": 5}
-        trainer, _ = make(Regression(), load_best_model_at_end=True, **worst_is_best, **every)
-        trainer.train()
-        last = as_lists(load_file(tmp_path / "out/checkpoint-10/model.safetensors"))
-        assert stored(tmp_path / "run") == last != as_lists(trainer.model.state_dict())
+    return make
 
 
-def describe_the_lightning_callback():
-    @pytest.fixture
-    def fit(tmp_path):
-        lightning = pytest.importorskip("lightning")
-        from gradientmail_torch.lightning import GradientMailCallback
+def test_hugging_face_counts_optimizer_steps_logs_and_flushes_before_the_last_checkpoint(
+    make, tmp_path
+):
+    from safetensors.torch import load_file
+    from transformers import TrainerCallback
 
-        class Module(lightning.LightningModule):
-            def __init__(self, net, before_step):
-                super().__init__()
-                self.net, self.before_step = net, before_step
+    logged = []
 
-            def training_step(self, batch):
-                self.before_step(self.net.calls)
-                return self.net(batch)
+    class Logger(TrainerCallback):
+        def on_log(self, args, state, control, logs, **_):
+            logged.append(logs.get("gradientmail/samples"))
 
-            def configure_optimizers(self):
-                return torch.optim.SGD(self.parameters(), lr=0.05)
-
-        def fit(net, before_step=lambda calls: None, **settings):
-            callback = GradientMailCallback(
-                mailbox=tmp_path / "run",
-                algorithm=ALGORITHM,
-                adapter_options={"rename": {"net.*": "*"}},
-            )
-            trainer = lightning.Trainer(
-                accelerator="cpu",
-                callbacks=[callback],
-                accumulate_grad_batches=3,
-                logger=lightning.pytorch.loggers.CSVLogger(tmp_path),
-                log_every_n_steps=2,
-                **settings,
-            )
-            trainer.fit(Module(net, before_step), torch.utils.data.DataLoader(DATA, batch_size=3))
-            return trainer, callback.session.progress
-
-        return fit
-
-    @pytest.mark.parametrize("length", [{"max_epochs": 2}, {"max_steps": 6}])
-    def it_counts_optimizer_steps_logs_and_flushes_before_the_last_checkpoint(
-        fit, tmp_path, length
-    ):
-        def before_step(calls):
-            if calls == 15:
+        def on_step_begin(self, args, state, control, **_):
+            if state.global_step == 9:
                 join_with_other_work(tmp_path / "run")
 
-        trainer, progress = fit(Regression(), before_step, **length)
-        assert (progress.steps, progress.samples) == (6 + 1, 48 + 1)
-        saved = torch.load(trainer.checkpoint_callback.best_model_path)["state_dict"]
-        assert as_lists(saved) == stored(tmp_path / "run", "net.")
-        header, *rows = next(tmp_path.rglob("metrics.csv")).read_text().splitlines()
-        last = dict(zip(header.split(","), rows[-1].split(","), strict=True))
-        assert last["gradientmail/samples"] == "49"
+    trainer, _ = make(Regression(), [Logger()])
+    trainer.train()
+    assert committed_steps(records(tmp_path / "run"), "hf") == 10
+    assert logged[-1] == 10 * 2 * 3 + 1
+    saved = load_file(tmp_path / "out/checkpoint-10/model.safetensors")
+    assert as_lists(saved) == stored(tmp_path / "run")
+    assert not leases(tmp_path / "run")
 
-    def it_leaves_out_the_steps_that_a_scaler_skips(fit):
-        from lightning.pytorch.plugins import MixedPrecision
 
-        scaling = MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", init_scale=4))
-        _, progress = fit(Regression(overflows={5}), max_epochs=2, plugins=[scaling])
-        assert (progress.steps, progress.samples) == (5, 39)
+# A fused optimizer skips on the device, where not even the Trainer learns of it.
+@pytest.mark.parametrize(("optim", "steps"), [("adamw_torch", 8), ("adamw_torch_fused", 10)])
+def test_hugging_face_survives_the_steps_that_a_scaler_skips(make, optim, steps):
+    trainer, callback = make(Regression(overflows={3, 8}), max_grad_norm=0, optim=optim)
+    trainer.accelerator.scaler = torch.amp.GradScaler("cpu")
+    trainer.train()
+    progress = callback.session.progress
+    assert (progress.steps, progress.samples) == (steps, 6 * steps)
 
-    def it_leaves_the_run_when_training_fails(fit, tmp_path):
-        with pytest.raises(ZeroDivisionError):
-            fit(Regression(), lambda calls: 1 / (calls - 4), max_epochs=1)
-        assert not leases(tmp_path / "run")
-        assert not records(tmp_path / "run")
+
+def test_hugging_face_does_not_publish_the_best_checkpoint_as_work(make, tmp_path):
+    from safetensors.torch import load_file
+
+    worst_is_best = {"metric_for_best_model": "loss", "greater_is_better": True}
+    every = {"eval_strategy": "steps", "eval_steps": 5, "save_steps": 5}
+    trainer, _ = make(Regression(), load_best_model_at_end=True, **worst_is_best, **every)
+    trainer.train()
+    last = as_lists(load_file(tmp_path / "out/checkpoint-10/model.safetensors"))
+    assert stored(tmp_path / "run") == last != as_lists(trainer.model.state_dict())
+
+
+@pytest.fixture
+def fit(tmp_path):
+    lightning = pytest.importorskip("lightning")
+    from gradientmail_torch.lightning import GradientMailCallback
+
+    class Module(lightning.LightningModule):
+        def __init__(self, net, before_step):
+            super().__init__()
+            self.net, self.before_step = net, before_step
+
+        def training_step(self, batch):
+            self.before_step(self.net.calls)
+            return self.net(batch)
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), lr=0.05)
+
+    def fit(net, before_step=lambda calls: None, **settings):
+        callback = GradientMailCallback(
+            mailbox=tmp_path / "run",
+            algorithm=ALGORITHM,
+            adapter_options={"rename": {"net.*": "*"}},
+        )
+        trainer = lightning.Trainer(
+            accelerator="cpu",
+            callbacks=[callback],
+            accumulate_grad_batches=3,
+            logger=lightning.pytorch.loggers.CSVLogger(tmp_path),
+            log_every_n_steps=2,
+            **settings,
+        )
+        trainer.fit(Module(net, before_step), torch.utils.data.DataLoader(DATA, batch_size=3))
+        return trainer, callback.session.progress
+
+    return fit
+
+
+@pytest.mark.parametrize("length", [{"max_epochs": 2}, {"max_steps": 6}])
+def test_lightning_counts_optimizer_steps_logs_and_flushes_before_the_last_checkpoint(
+    fit, tmp_path, length
+):
+    def before_step(calls):
+        if calls == 15:
+            join_with_other_work(tmp_path / "run")
+
+    trainer, progress = fit(Regression(), before_step, **length)
+    assert (progress.steps, progress.samples) == (6 + 1, 48 + 1)
+    saved = torch.load(trainer.checkpoint_callback.best_model_path)["state_dict"]
+    assert as_lists(saved) == stored(tmp_path / "run", "net.")
+    header, *rows = next(tmp_path.rglob("metrics.csv")).read_text().splitlines()
+    last = dict(zip(header.split(","), rows[-1].split(","), strict=True))
+    assert last["gradientmail/samples"] == "49"
+
+
+def test_lightning_leaves_out_the_steps_that_a_scaler_skips(fit):
+    from lightning.pytorch.plugins import MixedPrecision
+
+    scaling = MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", init_scale=4))
+    _, progress = fit(Regression(overflows={5}), max_epochs=2, plugins=[scaling])
+    assert (progress.steps, progress.samples) == (5, 39)
+
+
+def test_lightning_leaves_the_run_when_training_fails(fit, tmp_path):
+    with pytest.raises(ZeroDivisionError):
+        fit(Regression(), lambda calls: 1 / (calls - 4), max_epochs=1)
+    assert not leases(tmp_path / "run")
+    assert not records(tmp_path / "run")
 
 
 @pytest.mark.slow

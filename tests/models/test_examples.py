@@ -53,78 +53,76 @@ def both_frameworks():
     pytest.importorskip("mlx.core")
 
 
-def describe_reading_a_text():
-    @pytest.fixture
-    def read(tmp_path):
-        corpus = runpy.run_path(EXAMPLES / "gpt/corpus.py")["Corpus"]
+@pytest.fixture
+def read(tmp_path):
+    corpus = runpy.run_path(EXAMPLES / "gpt/corpus.py")["Corpus"]
 
-        def read(raw):
-            if raw is not None:
-                (tmp_path / "text").write_bytes(raw)
-            return corpus(tmp_path / "text").data.tobytes().decode()
+    def read(raw):
+        if raw is not None:
+            (tmp_path / "text").write_bytes(raw)
+        return corpus(tmp_path / "text").data.tobytes().decode()
 
-        return read
-
-    @pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
-    @pytest.mark.parametrize(
-        "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
-    )
-    def it_gives_the_same_text_however_it_was_saved(read, encoding, line_end):
-        assert read(TEXT.replace("\n", line_end).encode(encoding)) == TEXT
-
-    @pytest.mark.parametrize(
-        ("raw", "words"),
-        [
-            (None, "Cannot read"),
-            (b"", "too short"),
-            (b"PK\0\0\xff" * 999, "not plain text"),
-            (codecs.BOM_UTF8 + b"\xff", "not valid utf-8 at byte 3"),
-        ],
-        ids=["missing", "empty", "binary", "damaged"],
-    )
-    def it_says_why_a_file_will_not_do(read, raw, words):
-        with pytest.raises(SystemExit, match=words):
-            read(raw)
+    return read
 
 
-def describe_the_gpt_demo():
-    @pytest.mark.slow
-    def it_trains_one_model_on_a_text_saved_by_windows(both_frameworks, tmp_path):
-        text = tmp_path / "my téxt.txt"
-        text.write_text(TEXT * 40, encoding="utf-16", newline="\r\n")
-        (output,) = run_together(["gpt/demo.py", "--text", text, "--seconds", 6])
-        in_torch, in_mlx = losses(output)
-        assert in_torch == pytest.approx(in_mlx, abs=0.01)
-        assert in_torch[1] < in_torch[0] / 2
-        assert "Both hold the same bytes" in output
+@pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize(
+    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
+)
+def test_the_reader_gives_the_same_text_however_it_was_saved(read, encoding, line_end):
+    assert read(TEXT.replace("\n", line_end).encode(encoding)) == TEXT
 
-    @pytest.mark.slow
-    def it_has_learner_scripts_that_run_alone_on_s3(both_frameworks, moto_url):
-        options = (moto_url, "--seconds", 4, "--learners", 2)
-        for output in run_together(
-            ["gpt/train_torch.py", *options], ["gpt/train_mlx.py", *options]
-        ):
-            ((before, after),) = losses(output)
-            assert after < before - 1
-        assert shared_rounds(moto_url) > 0
 
-    @pytest.mark.parametrize(
-        ("flaw", "words"),
-        [
-            ({"digest": "b"}, "different weights"),
-            ({"after": 6.0}, "did not fall"),
-            ({"after": float("nan")}, "did not fall"),
-        ],
-    )
-    def it_fails_unless_the_learners_agree_and_improved(monkeypatch, flaw, words):
-        monkeypatch.syspath_prepend(EXAMPLES / "gpt")
-        demo = runpy.run_path(EXAMPLES / "gpt/demo.py")
-        good = {"shared_rounds": 3, "before": 5.0, "after": 2.0, "digest": "a"}
-        demo["conclude"]({"torch": demo["Status"](**good), "mlx": demo["Status"](**good)})
-        with pytest.raises(SystemExit, match=words):
-            demo["conclude"](
-                {"torch": demo["Status"](**good), "mlx": demo["Status"](**good | flaw)}
-            )
+@pytest.mark.parametrize(
+    ("raw", "words"),
+    [
+        (None, "Cannot read"),
+        (b"", "too short"),
+        (b"PK\0\0\xff" * 999, "not plain text"),
+        (codecs.BOM_UTF8 + b"\xff", "not valid utf-8 at byte 3"),
+    ],
+    ids=["missing", "empty", "binary", "damaged"],
+)
+def test_the_reader_says_why_a_file_will_not_do(read, raw, words):
+    with pytest.raises(SystemExit, match=words):
+        read(raw)
+
+
+@pytest.mark.slow
+def test_the_demo_trains_one_model_on_a_text_saved_by_windows(both_frameworks, tmp_path):
+    text = tmp_path / "my téxt.txt"
+    text.write_text(TEXT * 40, encoding="utf-16", newline="\r\n")
+    (output,) = run_together(["gpt/demo.py", "--text", text, "--seconds", 6])
+    in_torch, in_mlx = losses(output)
+    assert in_torch == pytest.approx(in_mlx, abs=0.01)
+    assert in_torch[1] < in_torch[0] / 2
+    assert "Both hold the same bytes" in output
+
+
+@pytest.mark.slow
+def test_the_demo_has_learner_scripts_that_run_alone_on_s3(both_frameworks, moto_url):
+    options = (moto_url, "--seconds", 4, "--learners", 2)
+    for output in run_together(["gpt/train_torch.py", *options], ["gpt/train_mlx.py", *options]):
+        ((before, after),) = losses(output)
+        assert after < before - 1
+    assert shared_rounds(moto_url) > 0
+
+
+@pytest.mark.parametrize(
+    ("flaw", "words"),
+    [
+        ({"digest": "b"}, "different weights"),
+        ({"after": 6.0}, "did not fall"),
+        ({"after": float("nan")}, "did not fall"),
+    ],
+)
+def test_the_demo_fails_unless_the_learners_agree_and_improved(monkeypatch, flaw, words):
+    monkeypatch.syspath_prepend(EXAMPLES / "gpt")
+    demo = runpy.run_path(EXAMPLES / "gpt/demo.py")
+    good = {"shared_rounds": 3, "before": 5.0, "after": 2.0, "digest": "a"}
+    demo["conclude"]({"torch": demo["Status"](**good), "mlx": demo["Status"](**good)})
+    with pytest.raises(SystemExit, match=words):
+        demo["conclude"]({"torch": demo["Status"](**good), "mlx": demo["Status"](**good | flaw)})
 
 
 @pytest.mark.slow

@@ -66,113 +66,119 @@ def mlx_loss(model):
     return mlx.nn.losses.cross_entropy(model(tokens)[:, :-1], tokens[:, 1:], reduction="mean")
 
 
-def describe_lora():
-    def it_sends_the_adapter_alone_and_the_result_loads_in_plain_peft(run, torch_step, tmp_path):
-        models = [with_lora(gpt2(), fan_in_fan_out=True) for _ in range(2)]
-        run.train(*((model, torch_step(model, torch_loss)) for model in models))
-        assert run.stored_bytes() < gpt2().transformer.wte.weight.nbytes / 4
-        models[0].save_pretrained(tmp_path / "adapter")
-        loaded = peft.PeftModel.from_pretrained(gpt2(), tmp_path / "adapter")
-        np.testing.assert_array_equal(logits(loaded), logits(models[1]))
-        assert torch_loss(loaded) < torch_loss(gpt2())
-
-    def it_refuses_another_base_by_the_name_of_the_tensor_that_differs(run):
-        run.join(with_lora(gpt2(), fan_in_fan_out=True)).close()
-        other = gpt2()
-        other.transformer.wpe.weight.data[3, 5] += 0.01
-        with pytest.raises(gm.GradientMailError, match=r"wpe\.weight") as refusal:
-            run.join(with_lora(other, fan_in_fan_out=True))
-        assert "wte" not in str(refusal.value)
-
-    def it_admits_the_same_base_in_bf16(run):
-        run.join(with_lora(gpt2(), fan_in_fan_out=True)).close()
-        run.join(with_lora(gpt2().bfloat16(), fan_in_fan_out=True)).close()
-        with pytest.raises(gm.GradientMailError, match=r"\.weight"):
-            run.join(with_lora(gpt2(seed=1).bfloat16(), fan_in_fan_out=True))
-
-    def it_trains_on_a_quantized_base_and_refuses_one_changed_bit(run, mlx_step):
-        _, first = llamas()
-        mlx.nn.quantize(first, group_size=32)
-        first.freeze()
-        linear_to_lora_layers(first, 2, {"rank": 2, "scale": 4.0, "dropout": 0.0})
-        second, before = copy.deepcopy(first), mlx_loss(first).item()
-        run.train(*((model, mlx_step(model, mlx_loss)) for model in (first, second)))
-        np.testing.assert_array_equal(logits(first), logits(second))
-        assert mlx_loss(first).item() < before
-        second.layers[1].mlp.up_proj.linear.weight[0, 0] ^= 1
-        with pytest.raises(gm.GradientMailError, match=r"layers\.1\.mlp\.up_proj\.linear\.weight"):
-            run.join(second, quorum_size=2)
-
-    def it_joins_peft_and_mlx_lm_through_renames_and_transposes(run, torch_step, mlx_step):
-        base, mlx_model = llamas()
-        adapt(mlx_model).apply(adapt(base).snapshot(list(adapt(base).schema().by_name())))
-        before = torch_loss(base).item()
-        torch_model = with_lora(base, target_modules=["q_proj", "v_proj"])
-        mlx_model.freeze()
-        keys = ["self_attn.q_proj", "self_attn.v_proj"]
-        linear_to_lora_layers(mlx_model, 2, {"rank": 2, "scale": 4.0, "dropout": 0, "keys": keys})
-        adapter = MlxAdapter(
-            mlx_model,
-            rename={
-                "*.lora_a": "*.lora_A.default.weight",
-                "*.lora_b": "*.lora_B.default.weight",
-                "*.linear.*": "*.base_layer.*",
-                "*": "base_model.model.*",
-            },
-            transpose={"*.lora_*": (1, 0)},
-        )
-        run.train(
-            (torch_model, torch_step(torch_model, torch_loss)),
-            (adapter, mlx_step(mlx_model, mlx_loss)),
-        )
-        np.testing.assert_allclose(logits(mlx_model), logits(torch_model), atol=1e-4)
-        assert mlx_loss(mlx_model).item() < before
+def test_a_lora_run_sends_the_adapter_alone_and_the_result_loads_in_plain_peft(
+    run, torch_step, tmp_path
+):
+    models = [with_lora(gpt2(), fan_in_fan_out=True) for _ in range(2)]
+    run.train(*((model, torch_step(model, torch_loss)) for model in models))
+    assert run.stored_bytes() < gpt2().transformer.wte.weight.nbytes / 4
+    models[0].save_pretrained(tmp_path / "adapter")
+    loaded = peft.PeftModel.from_pretrained(gpt2(), tmp_path / "adapter")
+    np.testing.assert_array_equal(logits(loaded), logits(models[1]))
+    assert torch_loss(loaded) < torch_loss(gpt2())
 
 
-def describe_tied_weights():
-    def it_stores_them_once_and_leaves_them_tied(run, torch_step):
-        first, second = gpt2(), gpt2(seed=1)
-        run.join(first, quorum_size=2).close()
-        assert 1 < run.stored_bytes() / first.lm_head.weight.nbytes < 1.5
-        run.train(*((model, torch_step(model, torch_loss)) for model in (first, second)))
-        assert second.lm_head.weight is second.transformer.wte.weight
-        np.testing.assert_array_equal(logits(first), logits(second))
-        assert torch_loss(second) < torch_loss(gpt2())
+def test_a_lora_run_refuses_another_base_by_the_name_of_the_tensor_that_differs(run):
+    run.join(with_lora(gpt2(), fan_in_fan_out=True)).close()
+    other = gpt2()
+    other.transformer.wpe.weight.data[3, 5] += 0.01
+    with pytest.raises(gm.GradientMailError, match=r"wpe\.weight") as refusal:
+        run.join(with_lora(other, fan_in_fan_out=True))
+    assert "wte" not in str(refusal.value)
 
 
-def describe_a_llama_in_transformers_and_in_mlx_lm():
-    @pytest.mark.parametrize("tied", [True, False], ids=["tied", "untied"])
-    def it_shares_a_run_and_agrees_in_its_logits(run, torch_step, mlx_step, tied):
-        torch_model, mlx_model = llamas(tied)
-        before = torch_loss(torch_model).item()
-        run.train(
-            (torch_model, torch_step(torch_model, torch_loss)),
-            (mlx_model, mlx_step(mlx_model, mlx_loss)),
-        )
-        np.testing.assert_allclose(logits(mlx_model), logits(torch_model), atol=1e-4)
-        assert mlx_loss(mlx_model).item() < 0.75 * before
+def test_a_lora_run_admits_the_same_base_in_bf16(run):
+    run.join(with_lora(gpt2(), fan_in_fan_out=True)).close()
+    run.join(with_lora(gpt2().bfloat16(), fan_in_fan_out=True)).close()
+    with pytest.raises(gm.GradientMailError, match=r"\.weight"):
+        run.join(with_lora(gpt2(seed=1).bfloat16(), fan_in_fan_out=True))
 
-    @pytest.mark.slow
-    def it_does_so_with_the_last_block_of_smollm2(run, torch_step, mlx_step):
-        folder = snapshot_download(
-            "HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=["*.json", "model.safetensors"]
-        )
-        torch_model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-        torch_model.requires_grad_(False).model.layers[-1].requires_grad_(True)
-        mlx_model, _ = mlx_lm.load(folder)
-        mlx_model.set_dtype(mx.float32)
-        mlx_model.freeze().layers[-1].unfreeze()
-        before = torch_loss(torch_model).item()
-        run.train(
-            (torch_model, torch_step(torch_model, torch_loss, lr=1e-4)),
-            (mlx_model, mlx_step(mlx_model, mlx_loss, lr=1e-4)),
-            rounds=2,
-            steps=4,
-        )
-        difference, after = (
-            np.abs(logits(mlx_model) - logits(torch_model)).max(),
-            mlx_loss(mlx_model),
-        )
-        print(f"loss {before:.2f} before, {after.item():.2f} after; logits within {difference:.1e}")
-        assert difference < 1e-3
-        assert after.item() < before
+
+def test_a_lora_run_trains_on_a_quantized_base_and_refuses_one_changed_bit(run, mlx_step):
+    _, first = llamas()
+    mlx.nn.quantize(first, group_size=32)
+    first.freeze()
+    linear_to_lora_layers(first, 2, {"rank": 2, "scale": 4.0, "dropout": 0.0})
+    second, before = copy.deepcopy(first), mlx_loss(first).item()
+    run.train(*((model, mlx_step(model, mlx_loss)) for model in (first, second)))
+    np.testing.assert_array_equal(logits(first), logits(second))
+    assert mlx_loss(first).item() < before
+    second.layers[1].mlp.up_proj.linear.weight[0, 0] ^= 1
+    with pytest.raises(gm.GradientMailError, match=r"layers\.1\.mlp\.up_proj\.linear\.weight"):
+        run.join(second, quorum_size=2)
+
+
+def test_a_lora_run_joins_peft_and_mlx_lm_through_renames_and_transposes(run, torch_step, mlx_step):
+    base, mlx_model = llamas()
+    adapt(mlx_model).apply(adapt(base).snapshot(list(adapt(base).schema().by_name())))
+    before = torch_loss(base).item()
+    torch_model = with_lora(base, target_modules=["q_proj", "v_proj"])
+    mlx_model.freeze()
+    keys = ["self_attn.q_proj", "self_attn.v_proj"]
+    linear_to_lora_layers(mlx_model, 2, {"rank": 2, "scale": 4.0, "dropout": 0, "keys": keys})
+    adapter = MlxAdapter(
+        mlx_model,
+        rename={
+            "*.lora_a": "*.lora_A.default.weight",
+            "*.lora_b": "*.lora_B.default.weight",
+            "*.linear.*": "*.base_layer.*",
+            "*": "base_model.model.*",
+        },
+        transpose={"*.lora_*": (1, 0)},
+    )
+    run.train(
+        (torch_model, torch_step(torch_model, torch_loss)),
+        (adapter, mlx_step(mlx_model, mlx_loss)),
+    )
+    np.testing.assert_allclose(logits(mlx_model), logits(torch_model), atol=1e-4)
+    assert mlx_loss(mlx_model).item() < before
+
+
+def test_tied_weights_are_stored_once_and_stay_tied(run, torch_step):
+    first, second = gpt2(), gpt2(seed=1)
+    run.join(first, quorum_size=2).close()
+    assert 1 < run.stored_bytes() / first.lm_head.weight.nbytes < 1.5
+    run.train(*((model, torch_step(model, torch_loss)) for model in (first, second)))
+    assert second.lm_head.weight is second.transformer.wte.weight
+    np.testing.assert_array_equal(logits(first), logits(second))
+    assert torch_loss(second) < torch_loss(gpt2())
+
+
+@pytest.mark.parametrize("tied", [True, False], ids=["tied", "untied"])
+def test_transformers_and_mlx_lm_train_one_llama_and_agree_in_logits(
+    run, torch_step, mlx_step, tied
+):
+    torch_model, mlx_model = llamas(tied)
+    before = torch_loss(torch_model).item()
+    run.train(
+        (torch_model, torch_step(torch_model, torch_loss)),
+        (mlx_model, mlx_step(mlx_model, mlx_loss)),
+    )
+    np.testing.assert_allclose(logits(mlx_model), logits(torch_model), atol=1e-4)
+    assert mlx_loss(mlx_model).item() < 0.75 * before
+
+
+@pytest.mark.slow
+def test_transformers_and_mlx_lm_train_the_last_block_of_smollm2(run, torch_step, mlx_step):
+    folder = snapshot_download(
+        "HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=["*.json", "model.safetensors"]
+    )
+    torch_model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    torch_model.requires_grad_(False).model.layers[-1].requires_grad_(True)
+    mlx_model, _ = mlx_lm.load(folder)
+    mlx_model.set_dtype(mx.float32)
+    mlx_model.freeze().layers[-1].unfreeze()
+    before = torch_loss(torch_model).item()
+    run.train(
+        (torch_model, torch_step(torch_model, torch_loss, lr=1e-4)),
+        (mlx_model, mlx_step(mlx_model, mlx_loss, lr=1e-4)),
+        rounds=2,
+        steps=4,
+    )
+    difference, after = (
+        np.abs(logits(mlx_model) - logits(torch_model)).max(),
+        mlx_loss(mlx_model),
+    )
+    print(f"loss {before:.2f} before, {after.item():.2f} after; logits within {difference:.1e}")
+    assert difference < 1e-3
+    assert after.item() < before

@@ -35,106 +35,107 @@ def accuracy(model):
     return (model.eval()(IMAGES).argmax(1) == LABELS).float().mean().item()
 
 
-def describe_buffers():
-    def it_lets_a_fresh_model_score_what_the_learners_scored(run, torch_step):
-        first, second, fresh = cnn(), cnn(), cnn()
-        first[0].momentum = second[0].momentum = 0.9
-        run.train(*((model, torch_step(model, loss, lr=0.05)) for model in (first, second)))
-        gm.load(fresh, run.folder)
-        assert accuracy(first) == accuracy(second) == accuracy(fresh) == 1
-        assert torch.equal(fresh(IMAGES), first(IMAGES))
-        assert fresh[0].num_batches_tracked == first[0].num_batches_tracked > 0
-        fresh[0].reset_running_stats()
-        assert accuracy(fresh) < 0.7
-
-    def it_does_not_send_a_constant_one_again(run, torch_step):
-        model, fresh = cnn(), cnn()
-        model.register_buffer("mask", torch.ones(256, 256).tril())
-        fresh.register_buffer("mask", torch.zeros(256, 256))
-        step = torch_step(model, loss)
-        # Blocking fixes the number of rounds, short of the next keyframe, which holds everything.
-        with run.join(model, overlap_steps=0) as session:
-            for _ in range(16):
-                session.step(samples=1, loss=step())
-        assert len(run.rounds_of(1)) >= 8
-        gm.load(fresh, run.folder)
-        assert torch.equal(fresh.mask, torch.ones(256, 256).tril())
-        assert max(e.size for e in run.events if isinstance(e, DeltaSent)) < model.mask.nbytes / 50
-        assert run.stored_bytes() < 1.5 * model.mask.nbytes
+def test_buffers_let_a_fresh_model_score_what_the_learners_scored(run, torch_step):
+    first, second, fresh = cnn(), cnn(), cnn()
+    first[0].momentum = second[0].momentum = 0.9
+    run.train(*((model, torch_step(model, loss, lr=0.05)) for model in (first, second)))
+    gm.load(fresh, run.folder)
+    assert accuracy(first) == accuracy(second) == accuracy(fresh) == 1
+    assert torch.equal(fresh(IMAGES), first(IMAGES))
+    assert fresh[0].num_batches_tracked == first[0].num_batches_tracked > 0
+    fresh[0].reset_running_stats()
+    assert accuracy(fresh) < 0.7
 
 
-def describe_precision():
-    @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-    def it_adds_up_fifty_outer_steps_that_would_each_round_away(run, dtype):
-        model, spacing = nn.PReLU(init=1, dtype=dtype), torch.finfo(dtype).eps
-        outer = {"outer_lr": 0.1, "outer_momentum": 0}
-        with run.join(model, sync_every=1, fragments=1, overlap_steps=0, **outer) as session:
-            for _ in range(50):
-                model.weight.data += spacing
-                session.step(samples=1)
-        assert model(-torch.ones(1, dtype=dtype)).item() == -(1 + 5 * spacing)
-
-    @pytest.mark.parametrize(
-        ("dtype", "narrower"), [(torch.bfloat16, torch.bfloat16), (torch.float64, torch.float32)]
-    )
-    def it_shares_a_run_between_fp32_and_another(run, torch_step, dtype, narrower):
-        other, single = cnn().to(dtype), cnn()
-        before = loss(other).item()
-        run.train(*((model, torch_step(model, loss, lr=0.05)) for model in (other, single)))
-        assert loss(other).item() < before / 2
-        gm.load(other, run.folder)
-        assert torch.equal(*(m.to(narrower).eval()(IMAGES.to(narrower)) for m in (other, single)))
-
-
-def describe_wrappers_and_layouts():
-    def it_shares_a_run_with_a_plain_model(run, torch_step):
-        plain, inner = cnn(), cnn().to(memory_format=torch.channels_last)
-        inner[1] = checkpoint_wrapper(inner[1])
-        wrapped = torch.compile(nn.DataParallel(inner), backend="eager")
-        before = loss(plain).item()
-        run.train(*((model, torch_step(model, loss, lr=0.05)) for model in (plain, wrapped)))
-        torch.testing.assert_close(wrapped.eval()(IMAGES), plain.eval()(IMAGES))
-        assert inner[1].weight.is_contiguous(memory_format=torch.channels_last)
-        assert loss(wrapped.train()).item() < before / 2
-
-    def it_keeps_a_local_head_out_of_the_run(run, torch_step):
-        models = cnn(), cnn()
-        models[1][4] = nn.Linear(4, 5)
-        run.train(*((TorchAdapter(m, keep_local="4.*"), torch_step(m, loss)) for m in models))
-        assert torch.equal(*(model.eval()[:4](IMAGES) for model in models))
-        assert models[1](IMAGES).shape == (64, 5)
-
-
-def describe_refusals():
-    def it_writes_nothing_for_a_model_on_the_meta_device(run):
-        with pytest.raises(gm.GradientMailError, match=r"'0\.bias' is on the meta device"):
-            run.join(cnn().to("meta"))
-        assert run.stored_bytes() == 0
-
-    @pytest.mark.parametrize("trainable", [False, True], ids=["freezing", "unfreezing"])
-    def it_names_a_tensor_whose_role_changes_in_mid_run(run, torch_step, trainable):
-        model = cnn()
-        model[4].bias.requires_grad_(not trainable)
-        step = torch_step(model, loss)
-        with (
-            pytest.raises(gm.GradientMailError, match=r"4\.bias"),
-            run.join(model, overlap_steps=0) as session,
-        ):
+def test_a_constant_buffer_is_not_sent_again(run, torch_step):
+    model, fresh = cnn(), cnn()
+    model.register_buffer("mask", torch.ones(256, 256).tril())
+    fresh.register_buffer("mask", torch.zeros(256, 256))
+    step = torch_step(model, loss)
+    # Blocking fixes the number of rounds, short of the next keyframe, which holds everything.
+    with run.join(model, overlap_steps=0) as session:
+        for _ in range(16):
             session.step(samples=1, loss=step())
-            model[4].bias.requires_grad_(trainable)
-            for _ in range(12):
-                session.step(samples=1, loss=step())
+    assert len(run.rounds_of(1)) >= 8
+    gm.load(fresh, run.folder)
+    assert torch.equal(fresh.mask, torch.ones(256, 256).tril())
+    assert max(e.size for e in run.events if isinstance(e, DeltaSent)) < model.mask.nbytes / 50
+    assert run.stored_bytes() < 1.5 * model.mask.nbytes
 
-    def it_names_a_quantized_buffer_that_differs(run):
-        def quantized(value):
-            model = cnn()
-            model.register_buffer("qweight", torch.full((8,), value, dtype=torch.int8))
-            return TorchAdapter(model, frozen="qweight")
 
-        run.join(quantized(1)).close()
-        run.join(quantized(1)).close()
-        with pytest.raises(gm.GradientMailError, match="qweight"):
-            run.join(quantized(2))
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_run_adds_up_fifty_outer_steps_that_would_each_round_away(run, dtype):
+    model, spacing = nn.PReLU(init=1, dtype=dtype), torch.finfo(dtype).eps
+    outer = {"outer_lr": 0.1, "outer_momentum": 0}
+    with run.join(model, sync_every=1, fragments=1, overlap_steps=0, **outer) as session:
+        for _ in range(50):
+            model.weight.data += spacing
+            session.step(samples=1)
+    assert model(-torch.ones(1, dtype=dtype)).item() == -(1 + 5 * spacing)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "narrower"), [(torch.bfloat16, torch.bfloat16), (torch.float64, torch.float32)]
+)
+def test_fp32_shares_a_run_with_another_precision(run, torch_step, dtype, narrower):
+    other, single = cnn().to(dtype), cnn()
+    before = loss(other).item()
+    run.train(*((model, torch_step(model, loss, lr=0.05)) for model in (other, single)))
+    assert loss(other).item() < before / 2
+    gm.load(other, run.folder)
+    assert torch.equal(*(m.to(narrower).eval()(IMAGES.to(narrower)) for m in (other, single)))
+
+
+def test_a_wrapped_model_shares_a_run_with_a_plain_model(run, torch_step):
+    plain, inner = cnn(), cnn().to(memory_format=torch.channels_last)
+    inner[1] = checkpoint_wrapper(inner[1])
+    wrapped = torch.compile(nn.DataParallel(inner), backend="eager")
+    before = loss(plain).item()
+    run.train(*((model, torch_step(model, loss, lr=0.05)) for model in (plain, wrapped)))
+    torch.testing.assert_close(wrapped.eval()(IMAGES), plain.eval()(IMAGES))
+    assert inner[1].weight.is_contiguous(memory_format=torch.channels_last)
+    assert loss(wrapped.train()).item() < before / 2
+
+
+def test_a_local_head_stays_out_of_the_run(run, torch_step):
+    models = cnn(), cnn()
+    models[1][4] = nn.Linear(4, 5)
+    run.train(*((TorchAdapter(m, keep_local="4.*"), torch_step(m, loss)) for m in models))
+    assert torch.equal(*(model.eval()[:4](IMAGES) for model in models))
+    assert models[1](IMAGES).shape == (64, 5)
+
+
+def test_a_run_writes_nothing_for_a_model_on_the_meta_device(run):
+    with pytest.raises(gm.GradientMailError, match=r"'0\.bias' is on the meta device"):
+        run.join(cnn().to("meta"))
+    assert run.stored_bytes() == 0
+
+
+@pytest.mark.parametrize("trainable", [False, True], ids=["freezing", "unfreezing"])
+def test_a_run_names_a_tensor_whose_role_changes_in_mid_run(run, torch_step, trainable):
+    model = cnn()
+    model[4].bias.requires_grad_(not trainable)
+    step = torch_step(model, loss)
+    with (
+        pytest.raises(gm.GradientMailError, match=r"4\.bias"),
+        run.join(model, overlap_steps=0) as session,
+    ):
+        session.step(samples=1, loss=step())
+        model[4].bias.requires_grad_(trainable)
+        for _ in range(12):
+            session.step(samples=1, loss=step())
+
+
+def test_a_run_names_a_quantized_buffer_that_differs(run):
+    def quantized(value):
+        model = cnn()
+        model.register_buffer("qweight", torch.full((8,), value, dtype=torch.int8))
+        return TorchAdapter(model, frozen="qweight")
+
+    run.join(quantized(1)).close()
+    run.join(quantized(1)).close()
+    with pytest.raises(gm.GradientMailError, match="qweight"):
+        run.join(quantized(2))
 
 
 FORKING = """

@@ -66,141 +66,149 @@ def add_one(adapter, name):
     adapter.write({Region(name): np.ones(size, np.float32)}, keep=1)
 
 
-def describe_the_schema():
-    def it_drops_layers_from_sequential_and_from_nothing_else():
-        model = nn.Module()
-        model.layers = [nn.PReLU(), {"a": nn.Sequential(nn.Tanh(), nn.Sequential(nn.PReLU()))}]
-        model._cache = mx.ones(2)
-        assert set(roles(model)) == {"layers.0.weight", "layers.1.a.1.0.weight"}
-
-    def it_takes_what_is_trainable_from_the_model_at_each_call():
-        model = nn.Module()
-        model.blocks, model.scales = [nn.Linear(2, 2), nn.Linear(2, 2)], [mx.ones(2)]
-        adapter = adapt(model)
-        model.freeze()
-        model.blocks[1].unfreeze(keys="bias")
-        trainable = {name for name, role in roles(adapter).items() if role == "trainable"}
-        assert trainable == dict(tree_flatten(model.trainable_parameters())).keys()
-        model.unfreeze()
-        model.freeze(recurse=False, keys="blocks")
-        assert [name for name, role in roles(adapter).items() if role != "frozen"] == ["scales.0"]
-
-    @pytest.mark.parametrize("change", [nn.Module.freeze, nn.Module.unfreeze])
-    def it_has_batchnorm_statistics_as_buffers_whatever_is_frozen(change):
-        found = roles(change(nn.Sequential(nn.BatchNorm(2))))
-        assert (found["0.running_mean"], found["0.running_var"]) == ("buffer", "buffer")
-
-    def it_has_quantized_weights_as_frozen():
-        assert set(roles(nn.QuantizedLinear(64, 2)).values()) == {"frozen"}
-
-    def it_lets_the_user_name_buffers():
-        model = nn.Linear(2, 2).freeze()
-        assert roles(MlxAdapter(model, buffers="bias")) == {"bias": "buffer", "weight": "frozen"}
-
-    def it_finds_embeddings_by_type():
-        specs = adapt(nn.Sequential(nn.Embedding(4, 2), nn.Linear(2, 2))).schema().parameters
-        assert [spec.name for spec in specs if spec.embedding] == ["0.weight"]
+def test_the_schema_drops_layers_from_sequential_and_from_nothing_else():
+    model = nn.Module()
+    model.layers = [nn.PReLU(), {"a": nn.Sequential(nn.Tanh(), nn.Sequential(nn.PReLU()))}]
+    model._cache = mx.ones(2)
+    assert set(roles(model)) == {"layers.0.weight", "layers.1.a.1.0.weight"}
 
 
-def describe_sharing():
-    def it_treats_a_shared_module_as_one_tensor():
-        layer = nn.Linear(1, 1, bias=False).update({"weight": mx.array([[2.0]])})
-        model = nn.Sequential(layer, layer)
-        (spec,) = adapt(model).schema().parameters
-        add_one(adapt(model), spec.name)
-        assert (spec.aliases, model(mx.ones(1)).item()) == (("1.weight",), 9)
-
-    def it_treats_one_array_in_two_places_as_two_as_optimizers_do():
-        model = nn.Module()
-        model.a = model.b = mx.zeros(1)
-        adapter = adapt(model)
-        add_one(adapter, "a")
-        add_one(adapter, "b")
-        assert (model.a.item(), model.b.item()) == (1, 1)
+def test_the_schema_takes_what_is_trainable_from_the_model_at_each_call():
+    model = nn.Module()
+    model.blocks, model.scales = [nn.Linear(2, 2), nn.Linear(2, 2)], [mx.ones(2)]
+    adapter = adapt(model)
+    model.freeze()
+    model.blocks[1].unfreeze(keys="bias")
+    trainable = {name for name, role in roles(adapter).items() if role == "trainable"}
+    assert trainable == dict(tree_flatten(model.trainable_parameters())).keys()
+    model.unfreeze()
+    model.freeze(recurse=False, keys="blocks")
+    assert [name for name, role in roles(adapter).items() if role != "frozen"] == ["scales.0"]
 
 
-def describe_compiled_steps():
-    def _loss(model):
-        return model(mx.ones(2)).square().sum()
+@pytest.mark.parametrize("change", [nn.Module.freeze, nn.Module.unfreeze])
+def test_the_schema_has_batchnorm_statistics_as_buffers_whatever_is_frozen(change):
+    found = roles(change(nn.Sequential(nn.BatchNorm(2))))
+    assert (found["0.running_mean"], found["0.running_var"]) == ("buffer", "buffer")
 
-    def it_corrects_a_step_that_captures_the_models_state():
-        def run(compile):
-            model = nn.Linear(2, 1, bias=False).update({"weight": mx.array([[1.0, 2.0]])})
-            optimizer, adapter = optimizers.SGD(0.125), adapt(model)
-            state = [model.state, optimizer.state]
 
-            @functools.partial(compile, inputs=state, outputs=state)
-            def step():
-                optimizer.update(model, nn.value_and_grad(model, _loss)(model)[1])
+def test_the_schema_has_quantized_weights_as_frozen():
+    assert set(roles(nn.QuantizedLinear(64, 2)).values()) == {"frozen"}
 
-            for _ in range(3):
-                step()
-                add_one(adapter, "weight")
-            return model(mx.ones(2)).item()
 
-        # A step halves the output, and the correction adds 2: 3, 3.5, 3.75, 3.875.
-        assert run(mx.compile) == run(lambda step, **_: step) == 3.875
+def test_the_schema_lets_the_user_name_buffers():
+    model = nn.Linear(2, 2).freeze()
+    assert roles(MlxAdapter(model, buffers="bias")) == {"bias": "buffer", "weight": "frozen"}
 
-    def it_corrects_a_loop_that_passes_the_parameters_itself():
+
+def test_the_schema_finds_embeddings_by_type():
+    specs = adapt(nn.Sequential(nn.Embedding(4, 2), nn.Linear(2, 2))).schema().parameters
+    assert [spec.name for spec in specs if spec.embedding] == ["0.weight"]
+
+
+def test_the_adapter_treats_a_shared_module_as_one_tensor():
+    layer = nn.Linear(1, 1, bias=False).update({"weight": mx.array([[2.0]])})
+    model = nn.Sequential(layer, layer)
+    (spec,) = adapt(model).schema().parameters
+    add_one(adapt(model), spec.name)
+    assert (spec.aliases, model(mx.ones(1)).item()) == (("1.weight",), 9)
+
+
+def test_the_adapter_treats_one_array_in_two_places_as_two_as_optimizers_do():
+    model = nn.Module()
+    model.a = model.b = mx.zeros(1)
+    adapter = adapt(model)
+    add_one(adapter, "a")
+    add_one(adapter, "b")
+    assert (model.a.item(), model.b.item()) == (1, 1)
+
+
+def _loss(model):
+    return model(mx.ones(2)).square().sum()
+
+
+def test_the_adapter_corrects_a_step_that_captures_the_models_state():
+    def run(compile):
         model = nn.Linear(2, 1, bias=False).update({"weight": mx.array([[1.0, 2.0]])})
-        step = mx.compile(lambda parameters: tree_map(lambda a: a / 2, parameters))
-        adapter, parameters = adapt(model), model.parameters()
+        optimizer, adapter = optimizers.SGD(0.125), adapt(model)
+        state = [model.state, optimizer.state]
+
+        @functools.partial(compile, inputs=state, outputs=state)
+        def step():
+            optimizer.update(model, nn.value_and_grad(model, _loss)(model)[1])
+
         for _ in range(3):
-            parameters = step(parameters)
-            model.update(parameters)
-            add_one(adapter, "weight")
-        assert model(mx.ones(2)).item() == 3.875
-
-    def it_says_to_capture_the_state_if_a_step_did_not():
-        model = nn.Linear(2, 1)
-        adapter = adapt(model)
-
-        @mx.compile
-        def step(x):
-            model.weight = model.weight + x
-            return x
-
-        step(mx.ones(2))
-        with pytest.raises(ConfigurationError, match=r"'weight' was changed .* inputs=state"):
-            adapter.read({Region("weight"): np.empty(2, np.float32)})
-
-    def it_says_to_step_outside_the_compiled_function():
-        model = nn.Linear(2, 1)
-        adapter = adapt(model)
-        step = mx.compile(lambda: add_one(adapter, "weight"), inputs=model.state)
-        with pytest.raises(ConfigurationError, match="after the compiled function"):
             step()
+            add_one(adapter, "weight")
+        return model(mx.ones(2)).item()
+
+    # A step halves the output, and the correction adds 2: 3, 3.5, 3.75, 3.875.
+    assert run(mx.compile) == run(lambda step, **_: step) == 3.875
 
 
-def describe_threads():
-    def it_leaves_nothing_lazy_for_the_thread_that_trains():
-        model = nn.Linear(2, 1)
-        add_one(adapt(model), "weight")
-        with ThreadPoolExecutor(1) as other:
-            assert other.submit(lambda: model(mx.zeros(2)).item()).result() == model.bias.item()
-
-    def it_explains_an_array_that_another_thread_left_lazy():
-        with ThreadPoolExecutor(1) as other:
-            model = other.submit(nn.Linear, 2, 1, bias=False).result()
-        with pytest.raises(ConfigurationError, match="'weight' was left unevaluated"):
-            adapt(model)
+def test_the_adapter_corrects_a_loop_that_passes_the_parameters_itself():
+    model = nn.Linear(2, 1, bias=False).update({"weight": mx.array([[1.0, 2.0]])})
+    step = mx.compile(lambda parameters: tree_map(lambda a: a / 2, parameters))
+    adapter, parameters = adapt(model), model.parameters()
+    for _ in range(3):
+        parameters = step(parameters)
+        model.update(parameters)
+        add_one(adapter, "weight")
+    assert model(mx.ones(2)).item() == 3.875
 
 
-def describe_refusals():
-    def it_names_an_unsupported_dtype_unless_it_is_kept_local():
-        model = nn.Module()
-        model.phase = mx.array([1j])
-        with pytest.raises(ConfigurationError, match=r"'phase' has the unsupported .*complex64"):
-            adapt(model)
-        assert roles(MlxAdapter(model, keep_local="phase")) == {}
+def test_the_adapter_says_to_capture_the_state_if_a_step_did_not():
+    model = nn.Linear(2, 1)
+    adapter = adapt(model)
 
-    def it_does_not_broadcast_a_wrong_shape():
-        with pytest.raises(ConfigurationError, match=r"'weight' has the shape \(2, 2\), not"):
-            adapt(nn.Linear(2, 2)).apply({"weight": TensorBytes("F32", (2,), bytes(8))})
+    @mx.compile
+    def step(x):
+        model.weight = model.weight + x
+        return x
 
-    def it_wants_the_module_and_not_its_parameters():
-        with pytest.raises(ConfigurationError, match=r"takes an mlx\.nn\.Module, not a dict"):
-            MlxAdapter(nn.Linear(2, 2).parameters())
+    step(mx.ones(2))
+    with pytest.raises(ConfigurationError, match=r"'weight' was changed .* inputs=state"):
+        adapter.read({Region("weight"): np.empty(2, np.float32)})
+
+
+def test_the_adapter_says_to_step_outside_the_compiled_function():
+    model = nn.Linear(2, 1)
+    adapter = adapt(model)
+    step = mx.compile(lambda: add_one(adapter, "weight"), inputs=model.state)
+    with pytest.raises(ConfigurationError, match="after the compiled function"):
+        step()
+
+
+def test_the_adapter_leaves_nothing_lazy_for_the_thread_that_trains():
+    model = nn.Linear(2, 1)
+    add_one(adapt(model), "weight")
+    with ThreadPoolExecutor(1) as other:
+        assert other.submit(lambda: model(mx.zeros(2)).item()).result() == model.bias.item()
+
+
+def test_the_adapter_explains_an_array_that_another_thread_left_lazy():
+    with ThreadPoolExecutor(1) as other:
+        model = other.submit(nn.Linear, 2, 1, bias=False).result()
+    with pytest.raises(ConfigurationError, match="'weight' was left unevaluated"):
+        adapt(model)
+
+
+def test_the_adapter_names_an_unsupported_dtype_unless_it_is_kept_local():
+    model = nn.Module()
+    model.phase = mx.array([1j])
+    with pytest.raises(ConfigurationError, match=r"'phase' has the unsupported .*complex64"):
+        adapt(model)
+    assert roles(MlxAdapter(model, keep_local="phase")) == {}
+
+
+def test_the_adapter_does_not_broadcast_a_wrong_shape():
+    with pytest.raises(ConfigurationError, match=r"'weight' has the shape \(2, 2\), not"):
+        adapt(nn.Linear(2, 2)).apply({"weight": TensorBytes("F32", (2,), bytes(8))})
+
+
+def test_the_adapter_wants_the_module_and_not_its_parameters():
+    with pytest.raises(ConfigurationError, match=r"takes an mlx\.nn\.Module, not a dict"):
+        MlxAdapter(nn.Linear(2, 2).parameters())
 
 
 def test_the_plugin_declines_other_models_without_importing_mlx():
