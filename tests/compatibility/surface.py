@@ -9,13 +9,14 @@ PINNED = Path(__file__).with_name("public_names.txt")
 MODULES = {
     "gradientmail": None,
     "gradientmail.adapters": None,
+    "gradientmail.adapters.mapping": None,
     "gradientmail.adapters.mlx": None,
     "gradientmail.adapters.torch": None,
     "gradientmail.algorithms": None,
     "gradientmail.algorithms.diloco": None,
-    "gradientmail.backends": ["Backend"],
+    "gradientmail.backends": ["Array", "Backend", "Namespace"],
     "gradientmail.clock": None,
-    "gradientmail.codecs": ["BLOCK", "Codec"],
+    "gradientmail.codecs": ["BLOCK", "Codec", "Fields"],
     "gradientmail.codecs.base": ["expect", "spans"],
     "gradientmail.comparison": None,
     "gradientmail.data": None,
@@ -27,10 +28,10 @@ MODULES = {
     "gradientmail.mailbox.folder": ["FolderMailbox"],
     "gradientmail.mailbox.memory": None,
     "gradientmail.mailbox.s3": None,
-    "gradientmail.plugins": ["hookimpl", "Hooks"],
+    "gradientmail.plugins": None,
     "gradientmail.preflight": None,
     "gradientmail.protocol": None,
-    "gradientmail.serialization": ["ParameterSpec", "Region", "Schema", "TensorBytes"],
+    "gradientmail.serialization": None,
     "gradientmail.session": ["Session"],
     "gradientmail.testing": None,
     "gradientmail_mlx": None,
@@ -47,7 +48,9 @@ def surface():
     for path, names in MODULES.items():
         module = importlib.import_module(path)
         defined = [
-            n for n, value in vars(module).items() if getattr(value, "__module__", "") == path
+            name
+            for name, value in vars(module).items()
+            if getattr(value, "__module__", "") == path and not name.startswith("_")
         ]
         for name in names or getattr(module, "__all__", defined):
             lines.add(f"{path}.{name}")

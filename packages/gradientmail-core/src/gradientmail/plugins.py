@@ -15,7 +15,7 @@ import pluggy
 
 from gradientmail.errors import MissingPluginError
 
-__all__ = ["Hooks", "Plugin", "hookimpl", "installed"]
+__all__ = ["Factories", "Hooks", "Plugin", "hookimpl", "installed"]
 
 hookimpl = pluggy.HookimplMarker("gradientmail")
 _hookspec = pluggy.HookspecMarker("gradientmail")

@@ -11,6 +11,17 @@ from numpy.typing import NDArray
 
 from gradientmail.errors import ConfigurationError
 
+__all__ = [
+    "FLOAT_DTYPES",
+    "Floats",
+    "ParameterSpec",
+    "Region",
+    "Role",
+    "Schema",
+    "TensorBytes",
+    "dtype_name",
+]
+
 Floats: TypeAlias = NDArray[np.float32]
 Role: TypeAlias = Literal["trainable", "buffer", "frozen"]
 

@@ -181,7 +181,7 @@ def test_a_keyframe_with_other_arrays_is_refused(stored, data):
 def test_a_part_without_its_segment_names_the_object(stored):
     layout = layouts(read_manifest(stored[keys.MANIFEST], "url"))[0]
     with pytest.raises(CorruptObjectError, match="the/key"):
-        list(PartReader("the/key", "int8", Part({})).blocks(NumpyBackend(), layout.segments[0]))
+        list(PartReader("the/key", "int8", Part({})).blocks(NumpyBackend(), layout.parts[0][0]))
 
 
 @seeded

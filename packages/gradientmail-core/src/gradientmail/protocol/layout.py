@@ -78,11 +78,6 @@ class Layout:
         return parts
 
     @functools.cached_property
-    def segments(self) -> list[Segment]:
-        """Every segment, in the order of the flat array."""
-        return [segment for part in self.parts for segment in part]
-
-    @functools.cached_property
     def buffer_bytes(self) -> int:
         """The stored size of all buffers."""
         return sum(spec.size * DTYPES[spec.dtype].itemsize for spec in self.buffers.values())
