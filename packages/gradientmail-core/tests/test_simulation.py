@@ -42,6 +42,11 @@ def test_the_invariants_hold_under_faults(first):
     assert all(happenings[what] for what in ("crash", "damage", "late delta", "clean close"))
 
 
+@pytest.mark.parametrize("seed", [1015])
+def test_the_seeds_that_once_found_a_bug_pass(seed):
+    assert simulate(seed).violations == ()
+
+
 def test_a_seed_replays_exactly_in_another_process():
     program = (
         "from gradientmail.testing.simulation.scenario import simulate; print(simulate(3).trace)"

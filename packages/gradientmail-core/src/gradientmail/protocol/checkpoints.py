@@ -8,7 +8,7 @@ from gradientmail.errors import CorruptObjectError, RunNotFoundError
 from gradientmail.protocol import keys
 from gradientmail.protocol.history import History
 from gradientmail.protocol.replica import Replica
-from gradientmail.protocol.run import Run
+from gradientmail.protocol.run import MissingObjectError, Run
 from gradientmail.settings import whole
 
 TRIMS = "trimmed/"
@@ -94,9 +94,7 @@ async def replica_at(run: Run, fragment: int, round: int) -> Replica:
     try:
         if replica := await history.rebuild(fragment, version):
             return replica
-    except CorruptObjectError as error:
-        if error.problem not in ("is missing", "holds no keyframe"):
-            raise
+    except MissingObjectError as error:
         damage = error
     head = await run.head(round)
     floors = [await sweep_floor(run, history, index, head) for index in range(run.fragments)]

@@ -9,7 +9,7 @@ from gradientmail.protocol.layout import Layout
 from gradientmail.protocol.payload import Payload
 from gradientmail.protocol.records import RoundRecord, Update, Version
 from gradientmail.protocol.replica import Replica
-from gradientmail.protocol.run import Run
+from gradientmail.protocol.run import MissingObjectError, Run
 
 
 class History:
@@ -22,7 +22,7 @@ class History:
     async def record(self, round: int) -> RoundRecord:
         """The record of a round that is known to be decided."""
         if (record := await self._run.record(round)) is None:
-            raise CorruptObjectError(keys.record(round), "is missing")
+            raise MissingObjectError(keys.record(round))
         return record
 
     async def update(self, layout: Layout, update: Update) -> Payload:
@@ -74,13 +74,13 @@ class History:
         try:
             replica = await self.keyframe(fragment, 0, version)
             if replica is None:
-                raise CorruptObjectError(keys.folder("keyframes", fragment), "holds no keyframe")
+                raise self._run.no_keyframe(fragment)
             while replica.version < version:
                 replica = await self.successor(replica)
-        except CorruptObjectError as error:
+        except MissingObjectError:
             # A sweep leaves two generations of keyframes, and all that follows the older one.
             newer = {t.version for t in await self._run.keyframes(fragment) if t.version > version}
-            if len(newer) >= 2 and error.problem in ("is missing", "holds no keyframe"):
+            if len(newer) >= 2:
                 return None
             raise
         return replica
@@ -92,5 +92,5 @@ class History:
         ) is None:
             head, before = await self._run.head(), head
             if head == before:
-                raise CorruptObjectError(keys.record(head + 1), "is missing")
+                raise MissingObjectError(keys.record(head + 1))
         return replica

@@ -40,6 +40,13 @@ def _width(part_bytes: int) -> int:
     return max(2, min(_BYTES_IN_FLIGHT // max(part_bytes, 1), 8))
 
 
+class MissingObjectError(CorruptObjectError):
+    """An object is not there, which may be a sweep's doing and no damage."""
+
+    def __init__(self, key: str, problem: str = "is missing") -> None:
+        super().__init__(key, problem)
+
+
 class Run:
     """A run that exists: its mailbox, its manifest and the arithmetic of its rounds."""
 
@@ -126,6 +133,11 @@ class Run:
                 found.append(Version(*named))
         return sorted(found, key=lambda theta: (-theta.version, theta.fragment, theta.digest))
 
+    def no_keyframe(self, fragment: int) -> MissingObjectError:
+        """The error for a fragment without one. Only the first is sure to have existed."""
+        first = keys.part(keys.keyframe(fragment, 0, self.manifest.digests[fragment]), 0)
+        return MissingObjectError(first, "is missing, and no later keyframe can take its place")
+
     async def upload(self, stem: str, parts: Sequence[Part]) -> None:
         """Store a payload. Part 0 goes last, so whoever sees it can get the rest."""
 
@@ -142,7 +154,7 @@ class Run:
         key, limit = keys.part(stem, index), layout.part_limit(index, arrays)
         data = await self.mailbox.get(key, limit, expected=layout.part_limit(index) // 4)
         if data is None:
-            raise CorruptObjectError(key, "is missing")
+            raise MissingObjectError(key)
         return unpack(key, data)
 
     async def update(self, layout: Layout, update: Update) -> Payload:

@@ -90,7 +90,7 @@ class Replicas:
                     self._seconds.add(context.now() - began)
                     self._outbox.warn_of_overload(self._seconds.value / self._at_once)
                 return replica
-            damage = CorruptObjectError(keys.folder("keyframes", fragment), "holds no keyframe")
+            damage: CorruptObjectError = run.no_keyframe(fragment)
         except CorruptObjectError as error:
             held, damage = None, error
         try:
