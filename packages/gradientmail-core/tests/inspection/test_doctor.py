@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from gradientmail import inspection
+from gradientmail import inspection, plugins
 from gradientmail.errors import ConfigurationError, MailboxError
 from gradientmail.inspection._planning import plans
 from gradientmail.mailbox.memory import MemoryMailbox
@@ -57,6 +57,24 @@ def test_an_unfit_store_fails_the_check_that_it_should(store, check, words):
     found = inspection.doctor(mailbox := store())
     assert not found.ok and contents(mailbox) == {}
     assert found.checks[-1].name == check and words in found.checks[-1].detail
+
+
+@pytest.mark.parametrize(
+    ("error", "passed", "words"),
+    [
+        (ModuleNotFoundError(name="frame"), True, "the module 'frame' is not installed"),
+        (OSError("no libframe.so"), False, "no libframe.so"),
+    ],
+)
+def test_a_plugin_whose_framework_is_missing_or_broken_says_so(monkeypatch, error, passed, words):
+    def backend():
+        raise error
+
+    plugin = plugins.Plugin("frame", "frame.plugin", {"backends": {"frame": backend}})
+    monkeypatch.setattr(plugins, "installed", lambda: (plugin,))
+
+    check = inspection.doctor(MemoryMailbox()).checks[0]
+    assert check.passed == passed and words in check.detail
 
 
 def test_a_scheme_without_a_plugin_is_a_failed_check():

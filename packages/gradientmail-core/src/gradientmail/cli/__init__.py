@@ -1,8 +1,11 @@
 """The ``gradientmail`` command. Each subcommand is a thin layer over a Python function."""
 
+import contextlib
 import logging
 import sys
 from collections.abc import Callable
+from importlib import metadata
+from typing import Annotated
 
 import typer
 
@@ -31,6 +34,24 @@ _COMMANDS: dict[str, tuple[Callable[..., None], ...]] = {
 for panel, commands in _COMMANDS.items():
     for command in commands:
         app.command(rich_help_panel=panel)(command)
+
+
+def _show_version(asked: bool) -> None:
+    if not asked:
+        return
+    for distribution in ("gradientmail-core", "gradientmail-all"):
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            typer.echo(f"{distribution} {metadata.version(distribution)}")
+    raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
 
 
 def main() -> None:

@@ -3,8 +3,10 @@
 import asyncio
 import contextlib
 import secrets
+import shutil
 import tempfile
 import time
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Annotated, TypeAlias
 
@@ -12,6 +14,9 @@ import numpy as np
 import typer
 
 import gradientmail as gm
+from gradientmail.errors import MailboxError
+from gradientmail.loading import open_patiently
+from gradientmail.mailbox.folder import FolderMailbox
 from gradientmail.serialization import Floats
 
 Model: TypeAlias = dict[str, Floats]
@@ -30,8 +35,7 @@ def demo(
     """Train two small NumPy learners together, and check the result."""
     with contextlib.ExitStack() as stack:
         parent = url or stack.enter_context(tempfile.TemporaryDirectory())
-        gm.open_mailbox(parent)
-        mailbox = gm.open_mailbox(f"{parent.strip().rstrip('/')}/demo-{secrets.token_hex(4)}")
+        mailbox = stack.enter_context(_scratch(parent))
         models = [_model(), _model()]
         before = _loss(models[0])
         rounds = _train_together(models, mailbox)
@@ -39,12 +43,27 @@ def demo(
         stored = _model()
         gm.load(stored, mailbox)
         agree = all(model[k].tobytes() == stored[k].tobytes() for model in models for k in stored)
-        asyncio.run(_remove(mailbox))
     typer.echo(f"Two learners committed {rounds} rounds.")
     typer.echo(f"Held-out loss: {before:.4f} before, {after:.4f} after.")
     typer.echo(f"The replicas {'agree' if agree else 'differ'}.")
     if not (agree and after < before):
         raise gm.GradientMailError("The demo failed: the loss must fall, and the replicas agree.")
+
+
+@contextlib.contextmanager
+def _scratch(parent: str) -> Iterator[gm.Mailbox]:
+    """A new location inside ``parent``, removed afterwards unless the store itself has failed."""
+    gm.open_mailbox(parent)
+    mailbox = gm.open_mailbox(f"{parent.strip().rstrip('/')}/demo-{secrets.token_hex(4)}")
+    try:
+        yield mailbox
+    except MailboxError:
+        raise
+    except BaseException:
+        with contextlib.suppress(MailboxError):
+            asyncio.run(_remove(mailbox))
+        raise
+    asyncio.run(_remove(mailbox))
 
 
 def _train_together(models: list[Model], mailbox: gm.Mailbox) -> int:
@@ -88,4 +107,7 @@ def _loss(model: Model) -> float:
 
 
 async def _remove(mailbox: gm.Mailbox) -> None:
-    await mailbox.delete([entry.key for entry in await mailbox.list()])
+    store = open_patiently(mailbox)
+    await store.delete([entry.key for entry in await store.list()])
+    if isinstance(mailbox, FolderMailbox):
+        shutil.rmtree(mailbox.url, ignore_errors=True)

@@ -80,8 +80,17 @@ def doctor(
 
 def _plugins() -> Iterator[Check]:
     for plugin in plugins.installed():
-        offers = (f"{kind} {', '.join(names)}" for kind, names in sorted(plugin.offers.items()))
-        yield Check(f"plugin {plugin.name}", not plugin.error, plugin.error or "; ".join(offers))
+        offers = [f"{kind} {', '.join(names)}" for kind, names in sorted(plugin.offers.items())]
+        error = plugin.error
+        # A plugin loads without its framework. Making its backend shows whether that is there.
+        for name, backend in plugin.offers.get("backends", {}).items():
+            try:
+                backend()
+            except ModuleNotFoundError as missing:
+                offers.append(f"but the module {missing.name!r} is not installed")
+            except Exception as failure:
+                error = f"its backend {name!r} failed to start: {failure!r}"
+        yield Check(f"plugin {plugin.name}", not error, error or "; ".join(offers))
 
 
 class _Examination:

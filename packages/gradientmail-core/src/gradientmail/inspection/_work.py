@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import secrets
 from collections.abc import Awaitable, Callable, Iterator
 from pathlib import Path
@@ -46,6 +47,12 @@ async def at_round(run: Run, round: int | str | None, work: Callable[[int], Awai
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
     """A file that takes the place of ``path`` only once it is complete."""
+    # A Path has dropped the second slash of a URL.
+    if (url := re.match(r"(\w{2,}):/", path.as_posix())) and not path.parent.is_dir():
+        raise ConfigurationError(
+            f"The output must be a file on this machine, not a URL ({url[1]}://). Write it here,"
+            " and then upload it."
+        )
     if path.is_dir():
         raise ConfigurationError(f"{path} is a folder. Name a file to write.")
     draft = path.with_name(f".{secrets.token_hex(8)}.draft")
