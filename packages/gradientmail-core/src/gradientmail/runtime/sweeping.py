@@ -23,8 +23,7 @@ async def sweepable(
     """
     newest = run.version_at(fragment, head)
     listed = [theta for theta in await run.keyframes(fragment) if theta.version <= newest]
-    horizon = (await history.record(head)).elapsed - seconds
-    floor = await _floor(run, history, listed, horizon, generations)
+    floor = await _floor(run, history, listed, head, seconds, generations)
     if floor is None:
         return []
     pinned = [run.version_at(fragment, kept.round) for kept in await checkpoints(run, head)]
@@ -42,13 +41,24 @@ async def sweepable(
 
 
 async def _floor(
-    run: Run, history: History, listed: Sequence[Version], horizon: float, generations: int
+    run: Run,
+    history: History,
+    listed: Sequence[Version],
+    head: int,
+    seconds: float,
+    generations: int,
 ) -> int | None:
     """The newest keyframe that is old enough, and has enough generations above it."""
+    now = (await history.record(head)).elapsed
 
-    async def age(theta: Version) -> float:
-        round = run.round_of(theta.fragment, theta.version)
-        return (await history.record(round)).elapsed if theta.version else 0.0
+    async def born(theta: Version) -> float:
+        if not theta.version:
+            return 0.0
+        # Where a record is unreadable, a later one's time errs on the side of keeping.
+        for round in range(run.round_of(theta.fragment, theta.version), head):
+            with contextlib.suppress(CorruptObjectError):
+                return (await history.record(round)).elapsed
+        return now
 
     async def sound(theta: Version) -> bool:
         with contextlib.suppress(CorruptObjectError):
@@ -58,7 +68,8 @@ async def _floor(
     low, high = 0, len(listed)
     while low < high:
         middle = (low + high) // 2
-        low, high = (low, middle) if await age(listed[middle]) <= horizon else (middle + 1, high)
+        old = await born(listed[middle]) <= now - seconds
+        low, high = (low, middle) if old else (middle + 1, high)
     found = 0
     for position, theta in enumerate(listed):
         if (found < generations - 1 or position >= low) and await sound(theta):
