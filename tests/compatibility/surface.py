@@ -91,10 +91,11 @@ def _commands():
 
     from gradientmail.cli import app
 
-    for name, command in get_command(app).commands.items():
-        yield f"$ gradientmail {name}"
+    root = get_command(app)
+    for name, command in {"": root, **root.commands}.items():
+        yield (line := f"$ gradientmail {name}".strip())
         for parameter in command.params:
-            yield from (f"$ gradientmail {name} {flag}" for flag in parameter.opts if "--" in flag)
+            yield from (f"{line} {flag}" for flag in parameter.opts if "--" in flag)
 
 
 if __name__ == "__main__":

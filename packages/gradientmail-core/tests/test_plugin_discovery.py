@@ -2,8 +2,10 @@
 
 import sys
 
+import numpy as np
 import pytest
 
+import gradientmail as gm
 from gradientmail import plugins
 from gradientmail.errors import MissingPluginError
 from gradientmail.mailbox import open_mailbox
@@ -15,6 +17,7 @@ from gradientmail.mailbox.memory import MemoryMailbox
 def gradientmail_mailboxes():
     return {{"pigeon": MemoryMailbox}}
 """
+BACKEND = "def gradientmail_backends(): return {'abacus': lambda: __import__('beads')}"
 
 
 @pytest.fixture
@@ -36,6 +39,12 @@ def install(tmp_path, monkeypatch):
     plugins.installed.cache_clear()
     for module in modules:
         sys.modules.pop(module, None)
+
+
+def test_a_backend_without_its_library_names_the_module(install, tmp_path):
+    install("abacus", HOOK + BACKEND)
+    with pytest.raises(MissingPluginError, match="backend 'abacus' needs the module 'beads'"):
+        gm.Session({"a": np.zeros(1)}, mailbox=tmp_path / "run", backend="abacus")
 
 
 def test_an_installed_plugin_serves_its_scheme_whatever_the_case(install):

@@ -93,8 +93,10 @@ class Options:
     retention: Retention | None = None
 
     def __post_init__(self) -> None:
-        for name in vars(self):
+        for name, value in vars(self).items():
             if name.endswith(("_timeout", "_seconds")):
-                positive(name, getattr(self, name))
+                positive(name, value)
+            elif isinstance(getattr(Options, name), bool) and value not in (True, False):
+                raise ConfigurationError(f"{name} must be True or False, not {value!r}.")
         if not isinstance(self.retention, Retention | None):
             raise ConfigurationError(f"retention must be a Retention, not {self.retention!r}.")

@@ -154,6 +154,13 @@ def test_a_model_that_changes_in_mid_run_is_refused(mailbox):
         train(session, arrays, 40)
 
 
+def test_a_flag_that_is_text_is_refused_and_not_taken_for_true():
+    with pytest.raises(
+        gm.errors.ConfigurationError, match="join_only must be True or False, not 'no'"
+    ):
+        gm.Options(join_only="no")
+
+
 def test_a_store_that_is_down_is_reported_at_a_deadline(mailbox):
     options = gm.Options(connect_timeout=0.3)
     for faults in (Faults(down=True), Faults(hangs=1)):

@@ -13,7 +13,7 @@ from gradientmail import plugins
 from gradientmail.algorithms import DiLoCo
 from gradientmail.backends import Backend, NumpyBackend
 from gradientmail.codecs import codec_named
-from gradientmail.errors import ConfigurationError
+from gradientmail.errors import ConfigurationError, MissingPluginError
 from gradientmail.events import Event
 from gradientmail.limits import MAX_ID_BYTES, MAX_SAMPLES
 from gradientmail.mailbox import Location, open_mailbox
@@ -42,8 +42,7 @@ def make_setup(
         )
     if on_event is not None and not callable(on_event):
         raise ConfigurationError(f"on_event must be a function of one event, not {on_event!r}.")
-    name = word("backend", backend)
-    chosen: Backend = plugins.factory("backends", name, f"the backend {name!r}")()
+    chosen = _backend(word("backend", backend))
     return Setup(
         mailbox=open_mailbox(mailbox),
         learner=_learner_id(learner_id),
@@ -99,6 +98,17 @@ def check_loss(loss: Any) -> None:
         raise ConfigurationError(
             f"loss must be one number, not a {type(loss).__name__}{shape}. Pass its mean."
         )
+
+
+def _backend(name: str) -> Backend:
+    try:
+        backend: Backend = plugins.factory("backends", name, f"the backend {name!r}")()
+    except ModuleNotFoundError as error:
+        raise MissingPluginError(
+            f"The backend {name!r} needs the module {error.name!r}. Install it, or leave backend"
+            " out."
+        ) from error
+    return backend
 
 
 def _learner_id(value: object) -> str:

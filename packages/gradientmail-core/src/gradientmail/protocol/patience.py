@@ -117,8 +117,8 @@ class PatientMailbox(Mailbox):
     def _failed(self, problem: str, waited: float, for_good: bool) -> None:
         if for_good:
             raise MailboxUnavailableError(
-                f"{self.url} has not answered for {waited:.0f} s. {problem} Check the address and"
-                " the network, or allow more time in Options."
+                f"{self.url} has not answered for {waited:.0f} s. {problem} If it is only slow, a"
+                " session's Options can allow more time."
             )
         silence = min(waited, self._clock.now() - self._answered_at)
         if silence > _FIRST_TIMEOUT and self._down_since is None:
