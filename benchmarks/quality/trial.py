@@ -16,6 +16,7 @@ from benchmarks.quality.text import Text
 
 LEARNERS, BATCH = 4, 8
 WARM_UP, DELAY = 40, 6
+CADENCE = {"sync_every": 24, "fragments": 4}
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,7 @@ class Trial:
 
     Attributes:
         method: ``sessions``, ``data parallel`` or ``alone``. All draw the same samples.
-        settings: Where the run's ``DiLoCo`` differs from the defaults.
+        settings: Where the run's ``DiLoCo`` differs from ``CADENCE`` and the defaults.
         delay: The steps between a delta and its commit.
         batches: The windows that each learner trains on in a step.
         lr: The peak learning rate of AdamW.
@@ -37,13 +38,16 @@ class Trial:
     batches: tuple[int, ...] = (BATCH,) * LEARNERS
     lr: float = 3e-3
 
+    @property
+    def algorithm(self) -> gm.DiLoCo:
+        return gm.DiLoCo(**{**CADENCE, **self.settings})
+
     def key(self, seed: int) -> str:
         """Names the result. Defaults are spelled out, so none outlives a change of them."""
         parts: dict[str, object] = {"method": self.method, "steps": self.steps, "seed": seed}
         parts["lr"] = self.lr
         if self.method == "sessions":
-            algorithm = gm.DiLoCo(**self.settings).to_dict()
-            parts |= {"delay": self.delay, "batches": self.batches, **algorithm}
+            parts |= {"delay": self.delay, "batches": self.batches, **self.algorithm.to_dict()}
         text = " ".join(f"{name}={json.dumps(value)}" for name, value in parts.items())
         return text.replace('"', "").replace(", ", ",")
 
@@ -54,14 +58,14 @@ class Trial:
         result: dict[str, object] = {}
         if together:
             modules = [model.module(index) for index in range(LEARNERS)]
-            fleet = Fleet(modules, gm.DiLoCo(**self.settings), self.delay)
+            fleet = Fleet(modules, self.algorithm, self.delay)
             for _ in self._train(model, text, seed):
                 fleet.step(self.batches)
             rounds = fleet.close()
             model = Copies(1, seed)
             gm.load(model.module(0), fleet.mailbox)
             size = sum(weight.numel() for weight in model.weights.values())
-            cycles = len(rounds) / gm.DiLoCo(**self.settings).fragments
+            cycles = len(rounds) / self.algorithm.fragments
             sent = sum(record.participants[0].size for record in rounds)
             result["delta_bytes_per_parameter"] = round(sent / cycles / size, 3)
         else:

@@ -42,7 +42,7 @@ def test_the_invariants_hold_under_faults(first):
     assert all(happenings[what] for what in ("crash", "damage", "late delta", "clean close"))
 
 
-@pytest.mark.parametrize("seed", [1015, 2251])
+@pytest.mark.parametrize("seed", [1015, 2251, 3201])
 def test_the_seeds_that_once_found_a_bug_pass(seed):
     assert simulate(seed).violations == ()
 
