@@ -111,7 +111,11 @@ class Scenario:
             return not training or (len(self.store.log) >= goal and not silent)
 
         start = len(self.store.log)
-        if not await self._until(recovered):
+        # In lockstep the slowest learner's own steps set the pace, and they are no delay of ours.
+        slowest = max(life.machine.step_seconds or 0 for life in self.lives)
+        lockstep = self._job.algorithm.overlap_steps == 0
+        steps = cycles * self._job.algorithm.sync_every if lockstep else 0
+        if not await self._until(recovered, _CALM_SECONDS + steps * slowest):
             return ["commits did not resume for everyone once the faults had stopped"]
         leftovers = [] if newcomer.error else list(self._audit.leftovers())
         # Somebody has to close the last rounds of those who close none.
@@ -124,8 +128,8 @@ class Scenario:
                 return ["a learner neither closed nor failed"]
         return leftovers
 
-    async def _until(self, condition: Callable[[], bool]) -> bool:
-        for _ in range(int(_CALM_SECONDS)):
+    async def _until(self, condition: Callable[[], bool], seconds: float = _CALM_SECONDS) -> bool:
+        for _ in range(int(seconds)):
             if condition() or self.store.violations:
                 return True
             await asyncio.sleep(1)
