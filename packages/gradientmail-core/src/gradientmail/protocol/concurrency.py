@@ -30,5 +30,6 @@ async def together(*work: Coroutine[Any, Any, Any]) -> list[Any]:
     try:
         return await asyncio.gather(*tasks)
     finally:
-        for task in tasks:
-            task.cancel()
+        # An error refers to this frame. If that kept the failed task, the cycle would keep arrays.
+        while tasks:
+            tasks.pop(0).cancel()

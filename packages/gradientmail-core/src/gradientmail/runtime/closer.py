@@ -135,7 +135,8 @@ class Closer:
             return
         previous, time = (before or context.run.manifest).checksum, context.clock.wall()
         record = proposal.amended(previous=previous, elapsed=log.elapsed(), time=time).record
-        if proposal.payload:
+        # Keeping it spares a download, but a backlog of replays must not pile them up.
+        if proposal.payload and len(log.own_updates) < _AT_ONCE:
             log.own_updates[record.fragment] = proposal.payload
         stored, won = await context.run.commit(record)
         log.accept(stored)
@@ -143,5 +144,6 @@ class Closer:
             self._keeper.consider(record.fragment, record.version)
             await context.run.mailbox.delete(proposal.litter)
         elif record.update:
+            log.own_updates.pop(record.fragment, None)
             parts = range(len(context.run.layouts[record.fragment].parts))
             await context.run.mailbox.delete([keys.part(record.update.stem, i) for i in parts])

@@ -75,6 +75,7 @@ class Merger:
             finally:
                 if not ahead.cancel() and not ahead.cancelled():
                     ahead.exception()
+                del ahead  # Or its error and this frame would keep each other, and the result.
         return self._merged
 
     def buffers(self) -> Buffers:

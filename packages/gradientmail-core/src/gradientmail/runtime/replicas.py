@@ -1,6 +1,7 @@
 """Keeping each fragment's replica at the head of the log."""
 
 import asyncio
+from contextlib import AbstractAsyncContextManager, nullcontext
 
 from gradientmail.errors import CorruptObjectError
 from gradientmail.events import DamageFound
@@ -65,11 +66,16 @@ class Replicas:
         while True:
             await context.pulse.until(lambda: not self.reached(fragment, context.desk.head))
             try:
-                async with self._turns:
+                async with self._turns, self._room():
                     await self._adopt(await self._next(fragment))
                     await self._let_trainer_take(fragment)
             except _OutOfReach as failure:
                 await self._recover(fragment, failure.damage)
+
+    def _room(self) -> AbstractAsyncContextManager[None]:
+        """A leaver closes round upon round, so its large replays also take turns with merges."""
+        crowded = self._at_once == 1 and self._context.leaving
+        return self._context.merging if crowded else nullcontext()
 
     async def _let_trainer_take(self, fragment: int) -> None:
         """Give a trainer that keeps up a step to free this correction, before making another."""

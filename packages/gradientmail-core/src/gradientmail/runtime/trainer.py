@@ -237,10 +237,17 @@ class Trainer:
                 desk.owed.discard(fragment)
                 continue
             desk.owed.add(fragment)
-            # The next round's delta always goes, as the others are waiting behind it.
-            crowded = round > head + 1 and sum(bool(a.sent) for a in self.accounts) > _UPLOADS
+            # The others wait behind the next round's delta, so it goes unless room is on its way.
+            crowded = sum(bool(each.sent) for each in self.accounts) > _UPLOADS
+            crowded &= round > head + 1 or any(map(self._being_settled, self.accounts))
             if account.sent is None and self._context.leaving and self._has_room() and not crowded:
                 self._send(account)
+
+    def _being_settled(self, account: Account) -> bool:
+        """Whether it has a delta outstanding, and a round that only remains to be replayed."""
+        fragment = account.anchor.layout.index
+        behind = account.anchor.version < self._run.version_at(fragment, self.desk.head)
+        return account.sent is not None and behind and fragment not in self.desk.stuck
 
     def _has_room(self) -> bool:
         return self.desk.blank is not None and len(self.desk.uploading) < _UPLOADS

@@ -1,0 +1,40 @@
+import asyncio
+import gc
+import weakref
+
+import numpy as np
+import pytest
+
+from gradientmail.protocol.concurrency import each
+
+
+@pytest.fixture
+def no_collector():
+    gc.disable()
+    yield
+    gc.enable()
+
+
+def test_a_failure_ends_the_rest_and_frees_their_arrays_at_once(no_collector):
+    held, ended = [], []
+
+    async def work(fails):
+        held.append(weakref.ref(array := np.zeros(1)))
+        try:
+            await asyncio.sleep(0 if fails else 60)
+            raise ValueError(array.size)
+        finally:
+            ended.append(fails)
+
+    async def main():
+        try:
+            await each(work, [True, False])
+        except ValueError:
+            ended.append("raised")
+        while len(ended) < 3:
+            await asyncio.sleep(0)
+
+    asyncio.run(main())
+
+    assert set(ended) == {True, False, "raised"}
+    assert [reference() for reference in held] == [None, None]
