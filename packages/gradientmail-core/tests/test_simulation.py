@@ -42,8 +42,8 @@ def test_the_invariants_hold_under_faults(first):
     assert all(happenings[what] for what in ("crash", "damage", "late delta", "clean close"))
 
 
-@pytest.mark.parametrize("seed", [1015, 2251, 3201])
-def test_the_seeds_that_once_found_a_bug_pass(seed):
+@pytest.mark.parametrize("seed", [1015, 2251, 3201, 4863])
+def test_the_invariants_hold_on_later_seeds_that_reach_rare_paths(seed):
     assert simulate(seed).violations == ()
 
 
