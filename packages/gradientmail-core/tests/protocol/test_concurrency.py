@@ -1,11 +1,12 @@
 import asyncio
 import gc
+import threading
 import weakref
 
 import numpy as np
 import pytest
 
-from gradientmail.protocol.concurrency import each
+from gradientmail.protocol.concurrency import each, on_worker
 
 
 @pytest.fixture
@@ -38,3 +39,20 @@ def test_a_failure_ends_the_rest_and_frees_their_arrays_at_once(no_collector):
 
     assert set(ended) == {True, False, "raised"}
     assert [reference() for reference in held] == [None, None]
+
+
+def test_a_cancelled_caller_ends_only_after_its_worker():
+    began, may_end = threading.Event(), threading.Event()
+
+    async def main():
+        caller = asyncio.create_task(on_worker(lambda: (began.set(), may_end.wait(60))))
+        await asyncio.to_thread(began.wait)
+        caller.cancel()
+        for _ in range(10):
+            await asyncio.sleep(0)
+        waited = not caller.done()
+        may_end.set()
+        await asyncio.wait([caller])
+        return waited, caller.cancelled()
+
+    assert asyncio.run(main()) == (True, True)

@@ -3,6 +3,7 @@
 import asyncio
 import concurrent.futures
 import contextvars
+import functools
 import os
 import queue
 import threading
@@ -33,11 +34,13 @@ class _DaemonPool(concurrent.futures.ThreadPoolExecutor):
         self, fn: Callable[..., T], /, *args: Any, **kwargs: Any
     ) -> concurrent.futures.Future[T]:
         future: concurrent.futures.Future[T] = concurrent.futures.Future()
+        # Popped when it is called, so that its arrays are free by the time the caller wakes.
+        call = [functools.partial(fn, *args, **kwargs)]
 
         def job() -> None:
             if future.set_running_or_notify_cancel():
                 try:
-                    future.set_result(fn(*args, **kwargs))
+                    future.set_result(call.pop()())
                 except BaseException as error:
                     future.set_exception(error)
 

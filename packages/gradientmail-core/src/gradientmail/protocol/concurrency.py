@@ -1,4 +1,4 @@
-"""Running requests side by side."""
+"""Running work side by side, so that none outlives its caller."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
@@ -33,3 +33,14 @@ async def together(*work: Coroutine[Any, Any, Any]) -> list[Any]:
         # An error refers to this frame. If that kept the failed task, the cycle would keep arrays.
         while tasks:
             tasks.pop(0).cancel()
+
+
+async def on_worker(work: Callable[..., R], *arguments: object) -> R:
+    """``asyncio.to_thread``, except that a cancelled caller waits until the worker lets go."""
+    job = asyncio.create_task(asyncio.to_thread(work, *arguments))
+    try:
+        return await asyncio.shield(job)
+    finally:
+        if not job.done():
+            await asyncio.wait([job])
+        del job

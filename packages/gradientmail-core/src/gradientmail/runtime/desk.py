@@ -57,6 +57,7 @@ class Desk:
         blank: The array for the next draft. None until the last draft has been encoded.
         uploading: The fragments with a draft that is not stored yet.
         corrections: By fragment, what the model has yet to apply. Whoever pops one owns it.
+        released: How many have been applied, and have given their memory back.
         head: The newest round that is decided.
         opened: The newest round that is decided or open.
         called: By fragment, the newest round that asked for deltas.
@@ -72,6 +73,7 @@ class Desk:
     blank: Floats | None = None
     uploading: set[int] = field(default_factory=set)
     corrections: dict[int, Correction] = field(default_factory=dict)
+    released: int = 0
     head: int = -1
     opened: int = -1
     called: list[int] = field(default_factory=list)

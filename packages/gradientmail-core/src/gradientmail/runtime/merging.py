@@ -12,7 +12,7 @@ from gradientmail.backends import Backend
 from gradientmail.codecs.base import spans
 from gradientmail.errors import CorruptObjectError
 from gradientmail.protocol import keys
-from gradientmail.protocol.concurrency import each
+from gradientmail.protocol.concurrency import each, on_worker
 from gradientmail.protocol.layout import Layout, Segment
 from gradientmail.protocol.payload import Buffers, PartReader
 from gradientmail.protocol.records import DeltaHeader
@@ -70,7 +70,7 @@ class Merger:
         for index in range(len(self._layout.parts)):
             ahead = asyncio.create_task(self._fetch(index + 1))
             try:
-                await asyncio.to_thread(self.add_part, index, readers)
+                await on_worker(self.add_part, index, readers)
                 readers = await ahead
             finally:
                 if not ahead.cancel() and not ahead.cancelled():

@@ -14,7 +14,7 @@ from gradientmail.codecs import codec_named
 from gradientmail.codecs.base import blocks, norm
 from gradientmail.errors import CorruptObjectError, DivergedError
 from gradientmail.protocol import keys
-from gradientmail.protocol.concurrency import together
+from gradientmail.protocol.concurrency import on_worker, together
 from gradientmail.protocol.payload import PartReader, Payload
 from gradientmail.protocol.records import OuterStep, Participant, RoundRecord, Update
 from gradientmail.protocol.replica import Replica
@@ -175,7 +175,7 @@ async def _merge(
             raise DivergedError(f"The merge {algorithm.merger.name!r} gave NaN or infinity.")
         return length, Payload.encode(backend, replica.layout, codec, values, merger.buffers())
 
-    length, payload = await asyncio.to_thread(encode)
+    length, payload = await on_worker(encode)
     stem = keys.update(record.fragment, record.round, context.learner, context.incarnation)
     return Update(
         stem=stem, codec=codec, size=payload.size, norm=length, step=step

@@ -79,10 +79,10 @@ class Replicas:
 
     async def _let_trainer_take(self, fragment: int) -> None:
         """Give a trainer that keeps up a step to free this correction, before making another."""
-        desk = self._context.desk
+        desk, before = self._context.desk, self._context.desk.released
         if self._at_once == 1 and list(desk.corrections) == [fragment]:
             seconds = min(2 * desk.step_seconds, self._context.expected_gap() / 2)
-            await self._context.pulse.until(lambda: fragment not in desk.corrections, seconds)
+            await self._context.pulse.until(lambda: desk.released > before, seconds)
 
     async def _next(self, fragment: int) -> Replica:
         context, run = self._context, self._context.run

@@ -11,6 +11,7 @@ from gradientmail.errors import GradientMailError, StalledError
 from gradientmail.events import Left
 from gradientmail.runtime.account import Account, Mark
 from gradientmail.runtime.cadence import Cadence
+from gradientmail.runtime.corrections import Correction
 from gradientmail.runtime.joining import Host
 from gradientmail.runtime.model import Model
 from gradientmail.runtime.node import Node
@@ -185,13 +186,20 @@ class Trainer:
                     if correction.drops_work:
                         self.dropped = desk.steps
                     account.apply(correction, self._now())
+                    # Unmapping its arrays takes time too, which the loop can spare.
+                    spent = [correction]
                     del correction
-                    self.host.post(self._context.pulse.notify)
+                    self.host.post(functools.partial(self._release, spent))
             if self._leaving:
                 self._send_parting()
             else:
                 self._cadence.advance()
                 self._answer_rounds()
+
+    def _release(self, spent: list[Correction]) -> None:
+        spent.clear()
+        self.desk.released += 1
+        self._context.pulse.notify()
 
     @contextlib.contextmanager
     def _all_or_nothing(self) -> Iterator[None]:
