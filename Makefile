@@ -13,6 +13,8 @@ INSTALL := -m pip install --quiet --disable-pip-version-check --no-compile -c $(
 PACKAGE_CHECKS := check-core check-core-newest check-core-lowest check-mlx check-torch check-s3 check-gcs \
 	check-jax
 
+# Installs compile nothing ahead, so without a cache every process would compile torch again.
+unexport PYTHONDONTWRITEBYTECODE
 # Through the environment, a file name with spaces or quotes reaches the demo whole.
 export TEXT
 export PATH := $(PATH):$(CURDIR)/$(TOOLS)/conda/bin:$(CURDIR)/$(TOOLS)/npm/node_modules/.bin
