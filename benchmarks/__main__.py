@@ -7,7 +7,7 @@ import sys
 
 from benchmarks.record import ROOT, provenance
 
-PARTS = ("schedule", "costs", "footprint", "recovery", "rivals", "simulated")
+PARTS = ("schedule", "costs", "compression", "footprint", "recovery", "rivals", "simulated")
 RESULTS = ROOT / "docs" / "results"
 
 

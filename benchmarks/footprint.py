@@ -37,11 +37,12 @@ def run(codec: str, nodes: int, size: int) -> dict[str, float]:
         algorithm = gm.DiLoCo(sync_every=SYNC_EVERY, fragments=FRAGMENTS, codec=codec)
         url = Path(folder) / "run"
         jobs = [(url, algorithm, index, nodes, size, step_seconds) for index in range(nodes)]
-        peaks, seconds, running, processor = zip(
+        training, peaks, seconds, running, processor = zip(
             *pool.starmap(_node, jobs, chunksize=1), strict=True
         )
     return {
         "bytes_per_parameter": max(peaks) / size,
+        "bytes_per_parameter_before_closing": max(training) / size,
         "step_copies": statistics.median(seconds) / copy,
         "step_processor_copies": statistics.median(running) / copy,
         "step_nanoseconds": statistics.median(seconds) / size * 1e9,
@@ -49,7 +50,7 @@ def run(codec: str, nodes: int, size: int) -> dict[str, float]:
     }
 
 
-def _node(url, algorithm, index, nodes, size, step_seconds) -> tuple[int, float, float, float]:
+def _node(url, algorithm, index, nodes, size, step_seconds) -> tuple[float, ...]:
     logging.disable(logging.WARNING)
     # A first, tiny run loads the code and the plugins, which do not grow with the model.
     with gm.Session(even_model(1000), mailbox=url.with_name(f"warm-up-{index}")) as session:
@@ -69,9 +70,9 @@ def _node(url, algorithm, index, nodes, size, step_seconds) -> tuple[int, float,
             inside.append(
                 (rounds // FRAGMENTS, np.array([time.perf_counter(), time.thread_time()]) - entered)
             )
-        processor = (time.process_time() - began) / CYCLES
+        processor, training = (time.process_time() - began) / CYCLES, _peak_bytes() - before
     cycles = [sum(s for cycle, s in inside if cycle == wanted) for wanted in range(1, CYCLES)]
-    return _peak_bytes() - before, *np.mean(cycles, axis=0), processor
+    return training, _peak_bytes() - before, *np.mean(cycles, axis=0), processor
 
 
 def _peak_bytes() -> int:

@@ -59,7 +59,7 @@ class Trial:
         if together:
             modules = [model.module(index) for index in range(LEARNERS)]
             fleet = Fleet(modules, self.algorithm, self.delay)
-            for _ in self._train(model, text, seed):
+            for _ in self.train(model, text, seed):
                 fleet.step(self.batches)
             rounds = fleet.close()
             model = Copies(1, seed)
@@ -69,13 +69,13 @@ class Trial:
             sent = sum(record.participants[0].size for record in rounds)
             result["delta_bytes_per_parameter"] = round(sent / cycles / size, 3)
         else:
-            for _ in self._train(model, text, seed):
+            for _ in self.train(model, text, seed):
                 pass
         with torch.no_grad():
             losses = [round(model.losses(file[None]).mean().item(), 4) for file in text.held_out]
         return result | {"cpu_seconds": round(time.process_time() - began, 1), "losses": losses}
 
-    def _train(self, model: Copies, text: Text, seed: int):
+    def train(self, model: Copies, text: Text, seed: int):
         """Yields after each step. AdamW works value by value, so the copies stay independent."""
         optimizer = torch.optim.AdamW(model.weights.values(), betas=(0.9, 0.99), fused=True)
         generator, batches = np.random.default_rng(seed), torch.tensor(self.batches)[:, None]
