@@ -149,11 +149,12 @@ def signals(folder, rank, size):
     assert stored(folder / "signal") == weights(model)
     assert handled == [signal.SIGTERM] * (rank == 1)
 
-    # A signal after the last step is not lost, and neither is the work.
+    # A signal after the last step still ends every rank, and the work is kept.
     for number, raised in ((signal.SIGTERM, SystemExit), (signal.SIGINT, KeyboardInterrupt)):
         with pytest.raises(raised), join(model, folder / number.name, 1000) as island:
             learn(model, island, steps=3)
-            signal.raise_signal(number)
+            if rank == 1:
+                signal.raise_signal(number)
         assert committed_steps(records(folder / number.name), "island") == 3
 
     # A second one does not wait for the ranks to agree, so nothing is published.
@@ -161,6 +162,7 @@ def signals(folder, rank, size):
         learn(model, island, steps=3)
         dist.barrier()
         signal.raise_signal(signal.SIGINT)
+        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
         signal.raise_signal(signal.SIGINT)
     assert committed_steps(records(folder / "twice"), "island") == 0
     signal.signal(signal.SIGTERM, signal.SIG_DFL)

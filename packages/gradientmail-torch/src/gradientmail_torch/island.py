@@ -61,6 +61,7 @@ class Island:
         # A flush needs every rank, so a signal waits for a step that all have agreed on.
         self._signals = SignalGuard(patient=True)
         self._stop: BaseException | None = None
+        self._late: BaseException | None = None
         self._plan: tuple[torch.Tensor, Any] | None = None
         self._ended = False
 
@@ -130,11 +131,9 @@ class Island:
                 self._abandon(error)
         finally:
             self._signals.uninstall()
-        if error is None:
-            # The loop may have ended before a signal had its step.
-            self._signals.exit_if_terminated()
-            if self._signals.interrupted and not self._stop:
-                raise KeyboardInterrupt
+        # The loop may have ended before a signal had its step. A Ctrl-C is raised only once.
+        if error is None and self._late and not isinstance(self._stop, KeyboardInterrupt):
+            raise self._late
 
     def _propose(self) -> None:
         """Start to agree on the next step, which overlaps with training it."""
@@ -152,9 +151,7 @@ class Island:
         self._group.wait(plan[1])
         due, interrupts, terminations, *progress = plan[0].tolist()
         self.progress = gm.Progress(*progress)
-        if terminations:
-            return due, SystemExit(128 + signal.SIGTERM)
-        return due, KeyboardInterrupt() if interrupts else None
+        return due, _ending(interrupts, terminations)
 
     def _sync(self, loss: Any) -> None:
         samples = self._total_samples()
@@ -162,9 +159,13 @@ class Island:
 
     def _total_samples(self) -> int:
         """Samples matter only to deltas, so they are summed only when one may be sent."""
-        tensor, self._samples = torch.tensor([self._samples], device="cpu"), 0
+        samples, self._samples = self._samples, 0
+        return self._sums(samples)[0]
+
+    def _sums(self, *numbers: int) -> list[int]:
+        tensor = torch.tensor(numbers, dtype=torch.int64, device="cpu")
         self._group.wait(self._group.start_sum(tensor))
-        return int(tensor)
+        return tensor.tolist()
 
     def _leave(self, interrupt: KeyboardInterrupt | None) -> None:
         if self._ended:
@@ -179,6 +180,7 @@ class Island:
             self._agreed()
             samples = self._total_samples()
             self.progress = self._leader.together(leave)
+            self._late = _ending(*self._sums(self._signals.interrupted, self._signals.terminated))
         except BaseException as error:
             self._abandon(error)
             raise
@@ -191,3 +193,9 @@ class Island:
         if not self._group.rank:
             failure = gm.GradientMailError(f"The island ended with {error!r}.")
             self._session.__exit__(type(failure), failure, None)
+
+
+def _ending(interrupts: int, terminations: int) -> BaseException | None:
+    if terminations:
+        return SystemExit(128 + signal.SIGTERM)
+    return KeyboardInterrupt() if interrupts else None

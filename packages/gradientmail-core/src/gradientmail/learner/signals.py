@@ -39,10 +39,8 @@ class SignalGuard:
 
     def uninstall(self) -> None:
         """Put the handlers back. After a SIGTERM, it is now the turn of the user's own."""
+        self._step_aside()
         previous, self._previous = self._previous, {}
-        for number, handler in previous.items():
-            if signal.getsignal(number) == self._handle:
-                signal.signal(number, handler)
         if self.terminated and callable(chained := previous.get(signal.SIGTERM)):
             chained(signal.SIGTERM, None)
 
@@ -78,6 +76,11 @@ class SignalGuard:
         finally:
             self._hurry = None
 
+    def _step_aside(self) -> None:
+        for number, handler in self._previous.items():
+            if signal.getsignal(number) == self._handle:
+                signal.signal(number, handler)
+
     def _handle(self, number: int, frame: FrameType | None) -> None:
         previous = self._previous.get(number, signal.SIG_DFL)
         if os.getpid() != self._pid:
@@ -86,8 +89,10 @@ class SignalGuard:
             signal.raise_signal(number)
         elif self._shields:
             self._held = number
-        elif self._patient and not (self.terminated or self.interrupted):
+        elif self._patient:
             self.terminated, self.interrupted = number == signal.SIGTERM, number == signal.SIGINT
+            # The second must act even while this thread is stuck where no handler can run.
+            self._step_aside()
         elif number == signal.SIGINT:
             self.interrupted = True
             (previous if callable(previous) else signal.default_int_handler)(number, frame)
