@@ -1,4 +1,5 @@
 import asyncio
+import dataclasses
 import functools
 import gc
 import logging
@@ -105,8 +106,9 @@ class World:
         self.store, self.lives, self._retention = store or WatchedStore(), [], retention
         self.audit = Audit(self.job, self.store, self.lives)
 
-    def start(self, name, step=0.1, **link):
-        options, link = gm.Options(retention=self._retention), Faults(latency=0.03, **link)
+    def start(self, name, step=0.1, close_timeout=600, **link):
+        options = gm.Options(retention=self._retention, close_timeout=close_timeout)
+        link = Faults(latency=0.03, **link)
         machine = Machine(name=name, step_seconds=step, link=link, options=options)
         self.lives.append(
             life := Life(len(self.lives), self.job, machine, self.store, seed=len(self.lives))
@@ -176,6 +178,19 @@ async def test_a_hung_trainer_blocks_a_quorum_for_about_a_minute_and_the_run_say
     await asyncio.sleep(20)
     assert len(world.store.log) > before + 5
     await world.finish()
+
+
+@simulated
+async def test_a_leaver_with_a_large_model_does_not_wait_for_its_own_slow_steps():
+    world = World(width=4200, fragments=8, sync_every=50)
+    world.job = dataclasses.replace(world.job, part_size=4096)
+    lives = [world.start("first", step=12, close_timeout=20)]
+    await asyncio.sleep(1)
+    lives.append(world.start("second", step=12, close_timeout=20))
+    await asyncio.sleep(8 * 12 + 0.5)
+    await world.finish()
+
+    assert [(life.closed, life.error) for life in lives] == [(True, None)] * 2
 
 
 @simulated

@@ -77,9 +77,9 @@ class Node:
     async def begin_leaving(self) -> None:
         """Stop counting towards quorums, and see that every delta from now on gets a round."""
         context = self.context
-        await self.guarded(self._presence.refresh(context.now()))
-        await self.guarded(self.log.catch_up())
-        await self.guarded(self.replicas.reach(context.desk.head))
+        await self._presence.refresh(context.now())
+        await self.log.catch_up()
+        await self.replicas.reach(context.desk.head)
         context.leaving = True
         context.spawn(self._open_parting_rounds())
         if not context.options.closes_rounds:
@@ -88,8 +88,8 @@ class Node:
 
     async def finish_leaving(self) -> None:
         """Bring the replicas to the newest commit."""
-        await self.guarded(self.log.catch_up())
-        await self.guarded(self.replicas.reach(self.context.desk.head))
+        await self.log.catch_up()
+        await self.replicas.reach(self.context.desk.head)
         for damage in self.replicas.lost.values():
             raise damage
 

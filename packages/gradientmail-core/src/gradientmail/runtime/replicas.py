@@ -6,7 +6,6 @@ from contextlib import AbstractAsyncContextManager, nullcontext
 from gradientmail.errors import CorruptObjectError
 from gradientmail.events import DamageFound
 from gradientmail.protocol import keys
-from gradientmail.protocol.manifest import PART_SIZE
 from gradientmail.protocol.replica import Replica
 from gradientmail.rounds.roster import REPAIR_LEASES
 from gradientmail.rounds.timing import Recent
@@ -31,7 +30,7 @@ class Replicas:
         self._context, self._log, self._outbox = context, log, outbox
         # A version in the making costs as much memory as the one it replaces. Large ones take
         # turns, and hide the latency behind their own parts. Small ones hide it behind each other.
-        self._at_once = 1 if max(layout.size for layout in context.run.layouts) > PART_SIZE else 4
+        self._at_once = 1 if any(len(layout.parts) > 1 for layout in context.run.layouts) else 4
         self._turns = asyncio.Semaphore(self._at_once)
         self._seconds = Recent()
         self._handed_over = False

@@ -121,13 +121,12 @@ class Trainer:
         try:
             self._model.check_unchanged()
             self._exchange()
-            await self.host.call(node.begin_leaving())
-            self._exchange()
+            await self._attend_during(node.begin_leaving)
             while desk.owed:
                 self.host.post(context.pulse.notify)
                 await self._attend(None)
                 self._exchange()
-            await self.host.call(node.finish_leaving())
+            await self._attend_during(node.finish_leaving)
             with self.shield():
                 await self.align()
             for farewell in self.farewells:
@@ -270,6 +269,22 @@ class Trainer:
     async def _attend(self, timeout: float | None) -> None:
         if not await self.host.call(self.node.wait(lambda: self.desk.attention, timeout)):
             raise self._timed_out("waiting for a round of")
+
+    async def _attend_during(self, work: Callable[[], Coroutine[Any, Any, None]]) -> None:
+        """Go on taking corrections while the node does ``work``, as its replays wait for that."""
+        context, done = self._context, False
+
+        async def run() -> None:
+            nonlocal done
+            await work()
+            done = True
+            context.alert()
+
+        self.host.post(lambda: context.spawn(run()))
+        while not done:
+            await self._attend(None)
+            self._exchange()
+        self._exchange()
 
     def _timed_out(self, what: str) -> StalledError:
         return StalledError(
