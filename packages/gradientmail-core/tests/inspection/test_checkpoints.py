@@ -1,10 +1,14 @@
+import asyncio
+
 import pytest
 
 import gradientmail as gm
 from gradientmail import inspection
 from gradientmail.errors import ConfigurationError, CorruptObjectError, RunNotFoundError
+from gradientmail.loading import open_run
 from gradientmail.mailbox.memory import MemoryMailbox
 from gradientmail.protocol import keys
+from gradientmail.protocol.history import History
 from gradientmail.testing.faults import FaultyMailbox
 from support.histories import SWEEPING, finished, lease, model_at, put, training
 from support.runs import contents, harmed, records
@@ -28,6 +32,24 @@ def test_a_pinned_round_outlives_the_sweeps_that_take_its_neighbours():
         step(30)
     assert model_at(mailbox, "early") == then and inspection.verify(mailbox).ok
     with pytest.raises(RunNotFoundError, match=r"8 \('early'\)"):
+        model_at(mailbox, 14)
+
+
+def test_a_keyframe_that_the_log_does_not_know_is_no_base_for_a_pin():
+    async def lose_a_reset():
+        run = await open_run(mailbox)
+        stray = (await History(run).rebuild(0, 0)).renumbered(2)
+        await run.upload(stray.theta.key, stray.keyframe())
+
+    retention = gm.Retention(seconds=0, keyframe_every=5)
+    with training(mailbox := MemoryMailbox(), retention=retention) as step:
+        step(6)
+        inspection.pin(mailbox, "early")
+        then = model_at(mailbox)
+        asyncio.run(lose_a_reset())
+        step(40)
+    assert model_at(mailbox, "early") == then
+    with pytest.raises(RunNotFoundError, match="swept"):
         model_at(mailbox, 14)
 
 

@@ -24,7 +24,7 @@ class Kept:
     """The versions of a fragment that must stay within reach.
 
     Args:
-        keyframes: The versions that have a sound keyframe, in order.
+        keyframes: The versions that have a keyframe to build on, in order.
         floor: One of them. It stays, with everything after it.
         pinned: The versions that belong to checkpoints.
     """
@@ -38,6 +38,10 @@ class Kept:
                 base = keyframes[position - 1]
                 self._keyframes.add(base)
                 self._updates.update(range(base + 1, version + 1))
+
+    def base_above(self, version: int) -> int | None:
+        """The checkpoint's keyframe that makes this version needless, if it is not the floor's."""
+        return min((base for base in self._keyframes if base >= version), default=None)
 
     def keyframe(self, version: int) -> bool:
         """Whether this version's keyframe is needed."""

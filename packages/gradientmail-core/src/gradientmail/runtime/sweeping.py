@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Sequence
+from typing import Final
 
 from gradientmail.errors import CorruptObjectError
 from gradientmail.mailbox import Entry
@@ -11,6 +12,8 @@ from gradientmail.protocol.history import History
 from gradientmail.protocol.records import Version
 from gradientmail.protocol.run import Run
 from gradientmail.rounds.keeping import Kept
+
+_KINDS: Final = ("keyframes", "updates", "open")
 
 
 async def sweepable(
@@ -27,17 +30,36 @@ async def sweepable(
     if floor is None:
         return []
     pinned = [run.version_at(fragment, kept.round) for kept in await checkpoints(run, head)]
-    kept = Kept(sorted({theta.version for theta in listed}), floor, pinned)
-    doomed = []
-    for kind in ("keyframes", "updates", "open"):
-        for entry in await run.mailbox.list(keys.folder(kind, fragment)):
-            if (number := keys.ordinal(entry.key)) is None:
-                continue
-            version = number if kind == "keyframes" else run.version_at(fragment, number)
-            needed = {"keyframes": kept.keyframe, "updates": kept.update, "open": floor.__lt__}
-            if not needed[kind](version):
-                doomed.append((version, entry.key, entry))
-    return [entry for _, _, entry in sorted(doomed)]
+    stored = [
+        (number if kind == "keyframes" else run.version_at(fragment, number), kind, entry)
+        for kind in _KINDS
+        for entry in await run.mailbox.list(keys.folder(kind, fragment))
+        if (number := keys.ordinal(entry.key)) is not None
+    ]
+    stored.sort(key=lambda found: (found[0], found[2].key))
+    # A reset that lost its round leaves a keyframe that the log does not know. Only those that
+    # something would be deleted for are checked, so a sweep's cost does not grow with the pins.
+    doubted: set[int] = set()
+    while True:
+        kept = Kept(sorted({theta.version for theta in listed} - doubted), floor, pinned)
+        needed = {"keyframes": kept.keyframe, "updates": kept.update, "open": floor.__lt__}
+        doomed = [
+            (version, entry)
+            for version, kind, entry in stored
+            if not needed[kind](version) and not (kind == "keyframes" and version in doubted)
+        ]
+        bases = {kept.base_above(version) for version, _ in doomed}
+        relied_on = [theta for theta in listed if theta.version in bases]
+        proven = {theta.version for theta in relied_on if await _sound(history, theta)}
+        if not (unproven := {theta.version for theta in relied_on} - proven):
+            return [entry for _, entry in doomed]
+        doubted |= unproven
+
+
+async def _sound(history: History, theta: Version) -> bool:
+    with contextlib.suppress(CorruptObjectError):
+        return theta == await history.theta(theta.fragment, theta.version)
+    return False
 
 
 async def _floor(
@@ -48,7 +70,10 @@ async def _floor(
     seconds: float,
     generations: int,
 ) -> int | None:
-    """The newest keyframe that is old enough, and has enough generations above it."""
+    """The newest keyframe that is old enough, and has enough generations above it.
+
+    Readers reckon with this in ``checkpoints.sweep_floor``, which must never come out lower.
+    """
     now = (await history.record(head)).elapsed
 
     async def born(theta: Version) -> float:
@@ -60,11 +85,6 @@ async def _floor(
                 return (await history.record(round)).elapsed
         return now
 
-    async def sound(theta: Version) -> bool:
-        with contextlib.suppress(CorruptObjectError):
-            return theta == await history.theta(theta.fragment, theta.version)
-        return False
-
     low, high = 0, len(listed)
     while low < high:
         middle = (low + high) // 2
@@ -72,7 +92,7 @@ async def _floor(
         low, high = (low, middle) if old else (middle + 1, high)
     found = 0
     for position, theta in enumerate(listed):
-        if (found < generations - 1 or position >= low) and await sound(theta):
+        if (found < generations - 1 or position >= low) and await _sound(history, theta):
             found += 1
             if found >= generations:
                 return theta.version
