@@ -1,4 +1,4 @@
-"""Everything that gradientmail raises."""
+"""The errors of gradientmail. ``PreflightError`` is with the report that it carries."""
 
 
 class GradientMailError(Exception):
@@ -46,7 +46,7 @@ class DivergedError(GradientMailError):
 
 
 class SupersededError(GradientMailError):
-    """A newer process joined the run under this learner's id."""
+    """A newer process joined the run under this learner's id, or another took over its rank."""
 
 
 class StalledError(GradientMailError):

@@ -77,7 +77,7 @@ class DeltaSent(Event):
 
 @dataclass(frozen=True)
 class RoundCommitted(Event):
-    """This node read a round's record. ``loss`` is the mean that its participants reported."""
+    """This node read a round's record. ``loss`` is that of its deltas, weighted by their steps."""
 
     round: int
     fragment: int

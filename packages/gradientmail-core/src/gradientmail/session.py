@@ -20,8 +20,8 @@ class Session(Learner):
                 loss = train(model, batch)
                 session.step(samples=len(batch), loss=loss)
 
-    Joining overwrites the model with the run's newest commit. After that, only ``step()`` and
-    ``close()`` touch it, and they raise whatever went wrong in the background.
+    Joining overwrites the model with the run's newest commit. After that, only calls from your
+    own thread touch it. ``step()`` and ``close()`` raise whatever went wrong in the background.
 
     Args:
         model: A torch or MLX module, a dict of NumPy arrays, or an ``Adapter``.

@@ -8,10 +8,11 @@ import pytest
 
 import gradientmail as gm
 from gradientmail import inspection
+from gradientmail.data import WorkQueue, claim_rank
 from gradientmail.mailbox.memory import MemoryMailbox
 from gradientmail.protocol import keys
 from gradientmail.protocol.sealing import Part, pack, seal, unpack
-from support.histories import SWEEPING, lease, put, training
+from support.histories import SWEEPING, lease, put, training, weights
 from support.runs import contents, harmed, join, records, train
 
 
@@ -179,3 +180,11 @@ def test_the_replay_goes_on_from_a_reset(whole):
     first = next(iter(contents(whole, keys.folder("keyframes", fragment)).items()))
     put(whole, frame, pack(frame, unpack(*first)))
     assert named(whole) == {}
+
+
+def test_the_objects_of_queues_and_ranks_are_not_called_foreign(whole):
+    with gm.Session(weights(), mailbox=whole) as session:
+        claim_rank(session, 2)
+        WorkQueue(session, range(3))
+    assert {"queues", "ranks"} <= {path.name for path in whole.iterdir()}
+    assert inspection.verify(whole).notes == ()

@@ -30,10 +30,10 @@ def chosen(round: str | None) -> int | str | None:
     return None if round is None else round_from(round)
 
 
-def say(*lines: str, err: bool = False) -> None:
+def say(*lines: str) -> None:
     """Print lines, unwrapped."""
     for line in lines:
-        typer.echo(as_text(line), err=err)
+        typer.echo(as_text(line))
 
 
 def say_json(result: object, indent: int | None = 2) -> None:

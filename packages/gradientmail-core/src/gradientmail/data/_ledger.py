@@ -13,6 +13,7 @@ from gradientmail.data._holders import Holder, look_again
 from gradientmail.errors import MismatchError
 from gradientmail.limits import MAX_NOTE_BYTES
 from gradientmail.protocol import keys
+from gradientmail.protocol.run import last_present
 from gradientmail.protocol.sealing import Document
 from gradientmail.runtime.node import Node
 
@@ -56,7 +57,7 @@ class Ledger:
     def __init__(self, node: Node, name: str, tickets: float) -> None:
         self.finished = False
         self._node, self._run, self._tickets = node, node.context.run, tickets
-        self._name, self._prefix = name, f"queues/{keys.escape(name)}/"
+        self._name, self._prefix = name, f"{keys.QUEUES}{keys.escape(name)}/"
         self._us = Holder.of(node)
         self._ours: set[Hold] = set()
         # Every ticket below this one has been claimed.
@@ -143,12 +144,8 @@ class Ledger:
 
     async def _find_fresh(self) -> int:
         """The first unclaimed ticket, in requests logarithmic in its distance from the last."""
-        stride = 1
-        while await self._exists(self._claim(self._fresh + stride - 1, 0)):
-            self._fresh, stride = self._fresh + stride, 2 * stride
-        while stride := stride // 2:
-            if await self._exists(self._claim(self._fresh + stride - 1, 0)):
-                self._fresh += stride
+        last = await last_present(lambda n: self._exists(self._claim(n, 0)), self._fresh - 1)
+        self._fresh = last + 1
         return self._fresh
 
     async def _exists(self, key: str) -> bool:

@@ -4,11 +4,12 @@ import re
 
 from gradientmail.data._holders import Holder, look_again
 from gradientmail.errors import MismatchError, StalledError, SupersededError
+from gradientmail.protocol import keys
 from gradientmail.protocol.concurrency import each
 from gradientmail.protocol.sealing import Document
 from gradientmail.runtime.node import Node
 
-_SIZE = "ranks/size.json"
+_SIZE = f"{keys.RANKS}size.json"
 
 
 class _Size(Document, frozen=True, kw_only=True):
@@ -50,8 +51,8 @@ async def take_rank(node: Node, size: int, timeout: float) -> int:
 async def _terms(node: Node, size: int) -> list[int]:
     """Each rank's newest term, or 0 if it has never been held."""
     terms = [0] * size
-    for entry in await node.context.run.mailbox.list("ranks/"):
-        match = re.fullmatch(r"ranks/([0-9]{1,9})\.([0-9]{1,18})\.json", entry.key)
+    for entry in await node.context.run.mailbox.list(keys.RANKS):
+        match = re.fullmatch(keys.RANKS + r"([0-9]{1,9})\.([0-9]{1,18})\.json", entry.key)
         if match and (rank := int(match[1])) < size:
             terms[rank] = max(terms[rank], int(match[2]))
     return terms
@@ -69,4 +70,4 @@ async def _guard(node: Node, rank: int, term: int) -> None:
 
 
 def _key(rank: int, term: int) -> str:
-    return f"ranks/{rank}.{term}.json"
+    return f"{keys.RANKS}{rank}.{term}.json"

@@ -18,13 +18,14 @@ from gradientmail.learner.background import run_blocking
 from gradientmail.limits import MAX_LEARNERS, MAX_NOTE_BYTES, MAX_PARAMETERS
 from gradientmail.loading import open_patiently
 from gradientmail.mailbox import Location
+from gradientmail.protocol import keys
 from gradientmail.protocol.concurrency import each
 from gradientmail.protocol.patience import PatientMailbox
 from gradientmail.runtime import admission
 from gradientmail.settings import positive, whole
 
 _RACES, _RACERS = 8, 8
-# Payloads travel as parts of up to 4 MiB, four at a time. A slow link is measured with less.
+# Payloads travel as parts of up to 4 MiB, a few at a time. A slow link is measured with less.
 _STREAMS, _PART_SIZES, _ENOUGH_SECONDS = 4, (1 << 16, 1 << 19, 1 << 22), 1.0
 
 
@@ -100,7 +101,7 @@ class _Examination:
 
     def __init__(self, location: Location) -> None:
         self.link: Link | None = None
-        self._location, self._prefix = location, f"probes/{secrets.token_hex(8)}"
+        self._location, self._prefix = location, keys.PROBES + secrets.token_hex(8)
         self._written: set[str] = set()
 
     async def run(self, on_progress: OnProgress) -> list[Check]:
@@ -139,7 +140,7 @@ class _Examination:
         mailbox, key = self._mailbox, self._key("write")
         await mailbox.put(key, b"written")
         stored = await mailbox.get(key, MAX_NOTE_BYTES)
-        listed = key in {entry.key for entry in await mailbox.list("probes/")}
+        listed = key in {entry.key for entry in await mailbox.list(keys.PROBES)}
         await mailbox.delete([key])
         if bytes(stored or b"") != b"written" or not listed or await mailbox.get(key) is not None:
             raise MailboxError(

@@ -18,21 +18,13 @@ from gradientmail.protocol.checkpoints import replica_at
 from gradientmail.protocol.manifest import Manifest
 from gradientmail.protocol.replica import Replica
 from gradientmail.protocol.run import Run
-from gradientmail.protocol.sealing import raw_bytes
+from gradientmail.protocol.sealing import Slot, raw_bytes
 from gradientmail.serialization import DTYPES
 
 # Entries of the file's metadata. The seal is the hash of all the others.
 RECEIPT, TENSORS, SEAL = "gradientmail.receipt", "gradientmail.tensors", "gradientmail.seal"
 
 _BLANK = "0" * 64
-
-
-class Slot(msgspec.Struct, forbid_unknown_fields=True):
-    """A tensor's entry in the header of a safetensors file."""
-
-    dtype: str
-    shape: tuple[int, ...]
-    data_offsets: tuple[int, int]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,7 +12,7 @@ from gradientmail.learner.background import run_blocking
 from gradientmail.loading import open_run
 from gradientmail.mailbox import Entry, Location
 from gradientmail.protocol import keys
-from gradientmail.protocol.checkpoints import checkpoints, trim_key
+from gradientmail.protocol.checkpoints import checkpoints
 from gradientmail.protocol.history import History
 from gradientmail.protocol.run import Run
 from gradientmail.rounds import screening
@@ -58,7 +58,7 @@ async def _collect(location: Location, dry_run: bool, on_progress: OnProgress) -
     names = list(dict.fromkeys(entry.key for entry in doomed))
     if names and not dry_run:
         if head >= 0:
-            await run.mailbox.put(trim_key(head), b"")
+            await run.mailbox.put(keys.trim(head), b"")
         meter = Meter(on_progress, "Deleting", len(names))
         for start in range(0, len(names), _BATCH):
             await run.mailbox.delete(batch := names[start : start + _BATCH])

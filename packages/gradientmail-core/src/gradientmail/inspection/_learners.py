@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
 from gradientmail.protocol import keys
-from gradientmail.protocol.records import Lease, Pace, Participant, RoundRecord
+from gradientmail.protocol.records import Lease, Pace, Participant, RoundRecord, mean_loss
 from gradientmail.rounds.roster import RENEWAL
 
 Evidence: TypeAlias = Literal["watching", "wall clocks"]
@@ -95,13 +95,6 @@ def describe(
         loss=mean_loss([entry for _, entry in work[-fragments:]]),
         rejections=dict(reasons),
     )
-
-
-def mean_loss(entries: Sequence[Participant]) -> float | None:
-    """The loss that some deltas report, weighted by their steps."""
-    losses = [(entry.loss, max(entry.steps, 1)) for entry in entries if entry.loss is not None]
-    total = sum(steps for _, steps in losses)
-    return sum(loss * (steps / total) for loss, steps in losses) if losses else None
 
 
 def _round_share(seen: Sighting | None, work: Work, records: Sequence[RoundRecord]) -> float | None:

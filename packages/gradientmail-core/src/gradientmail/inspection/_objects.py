@@ -8,7 +8,6 @@ from typing import Literal, TypeAlias
 from gradientmail.errors import MailboxUnavailableError
 from gradientmail.mailbox import Entry, Mailbox
 from gradientmail.protocol import keys
-from gradientmail.protocol.checkpoints import trim_key
 from gradientmail.protocol.run import Run
 
 Kind: TypeAlias = Literal[
@@ -56,7 +55,7 @@ def kind_of(run: Run, key: str) -> Kind | None:
         keys.record(number): "record",
         keys.marker(fragment, number): "marker",
         keys.incarnation(keys.unescape(key.split("/")[:2][-1]), number): "claim",
-        trim_key(number): "sign",
+        keys.trim(number): "sign",
     }
     return exact.get(key)
 

@@ -8,13 +8,12 @@ from typing import Any
 import msgspec
 from numpy.typing import NDArray
 
-from gradientmail.errors import CorruptObjectError
 from gradientmail.limits import MAX_MANIFEST_BYTES
 from gradientmail.loading import Assembler
 from gradientmail.mailbox import Data
 from gradientmail.protocol import keys
 from gradientmail.protocol.replica import Replica
-from gradientmail.protocol.run import Run
+from gradientmail.protocol.run import MissingObjectError, Run
 from gradientmail.protocol.sealing import raw_bytes
 from gradientmail.serialization import DTYPES
 
@@ -80,7 +79,7 @@ async def issue(run: Run, round: int, model: str) -> Receipt:
 
     async def stored_hash(key: str) -> str:
         if (data := await run.mailbox.get(key, MAX_MANIFEST_BYTES)) is None:
-            raise CorruptObjectError(key, "is missing")
+            raise MissingObjectError(key)
         return hashlib.sha256(data).hexdigest()
 
     manifest = await stored_hash(keys.MANIFEST)

@@ -12,7 +12,7 @@ from gradientmail.protocol.concurrency import each
 from gradientmail.protocol.history import History
 from gradientmail.protocol.records import RoundRecord, Version
 from gradientmail.protocol.replica import Replica
-from gradientmail.protocol.run import Run
+from gradientmail.protocol.run import MissingObjectError, Run
 
 MISSING = "is missing"
 
@@ -94,8 +94,8 @@ class Replay(History):
                 absent.setdefault(record.version, []).append(key)
             return None
         if stem and replica is None:
-            parts = range(len(self._run.layouts[record.fragment].parts))
-            gone = [key for index in parts if (key := keys.part(stem, index)) not in self._listed]
+            parts = self._run.layouts[record.fragment].keys(stem)
+            gone = [key for key in parts if key not in self._listed]
             absent.setdefault(record.version, []).extend(gone)
         if replica is None:
             return None
@@ -119,7 +119,7 @@ class Replay(History):
         return replica
 
     def _defer(self, error: CorruptObjectError, version: int, absent: dict[int, list[str]]) -> None:
-        if error.problem == MISSING:
+        if isinstance(error, MissingObjectError):
             absent.setdefault(version, []).append(error.key)
         else:
             self.note(error)
@@ -132,7 +132,7 @@ class Replay(History):
             floor = await self._lost_keyframe(fragment, frames, absent)
         bases, stretches = {floor}, [range(floor + 1, run.version_at(fragment, head) + 1)]
         # A checkpoint's own keyframe may have come since the listing, and freed the one before.
-        frames = [theta.version for theta in await run.keyframes(fragment)]
+        frames = [t.version for t in await run.keyframes(fragment) if not self._is_stray(t)]
         for kept in await checkpoints(run, self._head):
             if (version := run.version_at(fragment, kept.round)) < floor:
                 if (base := max((f for f in frames if f <= version), default=None)) is None:
@@ -147,6 +147,10 @@ class Replay(History):
             for key in gone:
                 if version in needed or (version in bases and key.startswith("keyframes/")):
                     self.problems.setdefault(key, MISSING)
+
+    def _is_stray(self, theta: Version) -> bool:
+        record = self.records.get(self._run.round_of(theta.fragment, theta.version))
+        return record is not None and record.theta != theta
 
     async def _lost_keyframe(
         self, fragment: int, frames: list[int], absent: dict[int, list[str]]

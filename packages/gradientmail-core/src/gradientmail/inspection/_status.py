@@ -11,14 +11,14 @@ import msgspec
 
 from gradientmail.errors import CorruptObjectError
 from gradientmail.inspection import _warnings
-from gradientmail.inspection._learners import LearnerStatus, Sighting, describe, mean_loss
+from gradientmail.inspection._learners import LearnerStatus, Sighting, describe
 from gradientmail.learner.background import run_blocking
 from gradientmail.loading import open_run
 from gradientmail.mailbox import Location
 from gradientmail.protocol import keys
 from gradientmail.protocol.concurrency import each
 from gradientmail.protocol.history import History
-from gradientmail.protocol.records import Claim, Lease, RoundRecord
+from gradientmail.protocol.records import Claim, RoundRecord, mean_loss
 from gradientmail.protocol.run import Run
 from gradientmail.settings import positive
 
@@ -155,9 +155,8 @@ class Observer:
         before, self._beats, now = self._beats, {}, time.monotonic()
 
         async def sight(key: keys.LeaseKey) -> Sighting | None:
-            lease, tag, length = None, f"{key} {tags[key]}", key.milliseconds / 1000
-            with contextlib.suppress(CorruptObjectError):
-                lease = await self._run.note(str(key), Lease)
+            lease = await self._run.lease(key)
+            tag, length = f"{key} {tags[key]}", key.milliseconds / 1000
             old, since, renewed = before.get(key.learner, (tag, now, False))
             if old != tag:
                 since, renewed = now, True

@@ -2,7 +2,6 @@
 
 import asyncio
 import dataclasses
-import itertools
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,7 +11,7 @@ import msgspec
 
 from gradientmail.errors import ConfigurationError, RunNotFoundError
 from gradientmail.inspection._audit import Audit, Problem
-from gradientmail.inspection._export import RECEIPT, SEAL, TENSORS, Slot
+from gradientmail.inspection._export import RECEIPT, SEAL, TENSORS
 from gradientmail.inspection._receipt import Fingerprint, Receipt, issue, mapping_hash, tensor_hash
 from gradientmail.inspection._work import FilePath, Meter, OnProgress
 from gradientmail.learner.background import run_blocking
@@ -20,6 +19,7 @@ from gradientmail.loading import open_run
 from gradientmail.mailbox import Location
 from gradientmail.protocol import keys
 from gradientmail.protocol.checkpoints import replica_at
+from gradientmail.protocol.sealing import Slot, fills
 
 _LONGEST_HEADER = 100_000_000
 _CHUNK = 1 << 22
@@ -55,8 +55,7 @@ def verify_file(
 def _check(file: BinaryIO, on_progress: OnProgress) -> Audit:
     slots, receipt, expected = _header(file)
     start, size = file.tell(), os.fstat(file.fileno()).st_size
-    edges = [0, *itertools.chain(*sorted(s.data_offsets for s in slots.values())), size - start]
-    if edges[::2] != edges[1::2] or edges != sorted(edges):
+    if not fills(slots.values(), size - start):
         raise _UnreadableError("is cut short, or its tensors do not fill it")
     meter = Meter(on_progress, "Hashing", size - start)
 

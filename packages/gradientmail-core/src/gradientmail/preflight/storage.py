@@ -19,7 +19,7 @@ from gradientmail.protocol import keys
 from gradientmail.protocol.concurrency import each
 from gradientmail.protocol.manifest import Manifest
 from gradientmail.protocol.patience import PatientMailbox
-from gradientmail.protocol.run import Run
+from gradientmail.protocol.run import MissingObjectError, Run
 from gradientmail.protocol.sealing import Document, Part, seal, unpack, unseal
 
 _PART_BYTES = 4 << 20
@@ -61,7 +61,7 @@ async def describe(run: Run) -> Description:
     """The description that the manifest names."""
     key = keys.preflight(run.manifest.run)
     if (data := await run.mailbox.get(key, MAX_MANIFEST_BYTES)) is None:
-        raise CorruptObjectError(key, "is missing")
+        raise MissingObjectError(key)
     description = unseal(key, data, Description)
     if description.checksum != run.manifest.preflight:
         raise CorruptObjectError(key, "is not the one that the manifest names")
@@ -72,7 +72,7 @@ async def read_part(run: Run, index: int) -> Part:
     """One part of the arrays."""
     key = keys.part(keys.preflight_arrays(run.manifest.run), index)
     if (data := await run.mailbox.get(key, _PART_BYTES + MAX_HEADER_BYTES, _PART_BYTES)) is None:
-        raise CorruptObjectError(key, "is missing")
+        raise MissingObjectError(key)
     return await asyncio.to_thread(unpack, key, data)
 
 

@@ -11,8 +11,6 @@ from gradientmail.protocol.replica import Replica
 from gradientmail.protocol.run import MissingObjectError, Run
 from gradientmail.settings import whole
 
-TRIMS = "trimmed/"
-
 _SHOWN = 8
 
 
@@ -35,11 +33,6 @@ async def checkpoints(run: Run, head: int) -> list[Checkpoint]:
         stride = every * run.fragments
         found += map(Checkpoint, range(stride - 1, head + 1, stride))
     return sorted(found)
-
-
-def trim_key(head: int) -> str:
-    """The empty object that says that ``gc`` left one generation of keyframes, and not two."""
-    return f"{TRIMS}{head:012d}.gc"
 
 
 def round_from(text: str) -> int | str:
@@ -73,7 +66,7 @@ async def sweep_floor(run: Run, history: History, fragment: int, head: int) -> i
 
     listed = {theta.version for theta in await run.keyframes(fragment)}
     listed = {version for version in listed if version <= run.version_at(fragment, head)}
-    trims = [keys.ordinal(entry.key) for entry in await run.mailbox.list(TRIMS)]
+    trims = [keys.ordinal(entry.key) for entry in await run.mailbox.list(keys.TRIMS)]
     trimmed = run.version_at(fragment, max((at for at in trims if at is not None), default=-1))
     for newer, version in enumerate(sorted(listed, reverse=True)):
         if version <= trimmed or (newer and await old_enough(version)):

@@ -1,4 +1,4 @@
-"""Running work side by side, so that none outlives its caller."""
+"""Running work side by side, and ending it with its caller."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
@@ -42,5 +42,5 @@ async def on_worker(work: Callable[..., R], *arguments: object) -> R:
         return await asyncio.shield(job)
     finally:
         if not job.done():
-            await asyncio.wait([job])
+            await asyncio.gather(job, return_exceptions=True)
         del job

@@ -1,10 +1,8 @@
 """The public, read-only view of a run."""
 
-import contextlib
 from collections.abc import Mapping, Sequence
 
 from gradientmail.clock import Clock, MonotonicClock
-from gradientmail.errors import CorruptObjectError
 from gradientmail.mailbox import Location, open_mailbox
 from gradientmail.protocol import keys
 from gradientmail.protocol.concurrency import each
@@ -55,14 +53,9 @@ class Exchange:
         if (run := await self._open()) is None:
             return {}
 
-        async def read(key: keys.LeaseKey) -> Lease | None:
-            with contextlib.suppress(CorruptObjectError):
-                return await run.note(str(key), Lease)
-            return None
-
         entries = await self._mailbox.list(keys.BOARD)
         listed = sorted(filter(None, (keys.LeaseKey.parse(entry.key) for entry in entries)))
-        return {lease.learner: lease for lease in await each(read, listed, 16) if lease}
+        return {lease.learner: lease for lease in await each(run.lease, listed, 16) if lease}
 
     async def fetch(self, theta: Version) -> Mapping[str, TensorBytes] | None:
         """A fragment at a record's ``theta``, with fp32 weights. None once it has been swept."""

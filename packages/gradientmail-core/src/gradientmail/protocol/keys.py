@@ -8,6 +8,10 @@ MANIFEST = "manifest.json"
 BOARD = "board/"
 PINS = "pins/"
 PREFLIGHT = "preflight/"
+PROBES = "probes/"
+QUEUES = "queues/"
+RANKS = "ranks/"
+TRIMS = "trimmed/"
 
 State: TypeAlias = Literal["training", "idle", "leaving", "serving"]
 
@@ -89,6 +93,11 @@ def parse_pin(key: str) -> tuple[int, str] | None:
     """The round and the name, if ``key`` is a pin."""
     match = re.fullmatch(rf"{PINS}{_NUMBER}\.{_ID}", key)
     return match and (int(match[1]), unescape(match[2]))
+
+
+def trim(head: int) -> str:
+    """The empty object that says that ``gc`` left one generation of keyframes, and not two."""
+    return f"{TRIMS}{head:012d}.gc"
 
 
 def preflight(run: str) -> str:

@@ -5,6 +5,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from gradientmail.protocol import keys
 from gradientmail.protocol.manifest import Manifest
 from gradientmail.protocol.memory import Pool
 from gradientmail.serialization import DTYPES, FLOAT_DTYPES, Floats, ParameterSpec, Region
@@ -87,6 +88,10 @@ class Layout:
         values = sum(segment.size for segment in self.parts[index])
         entries = len(self.parts[index]) + len(self.pieces) + len(self.buffers)
         return (1 << 16) + 2048 * entries * arrays + 8 * values * arrays + self.buffer_bytes
+
+    def keys(self, stem: str) -> list[str]:
+        """Where the parts of a payload of this fragment are stored."""
+        return [keys.part(stem, index) for index in range(len(self.parts))]
 
     def empty(self) -> Floats:
         """A flat array with arbitrary contents."""

@@ -1,5 +1,6 @@
 """The documents that nodes write while a run goes on."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated, Literal, TypeAlias
 
@@ -213,3 +214,10 @@ class Claim(Document, frozen=True, kw_only=True):
 
     token: str
     framework: str
+
+
+def mean_loss(entries: Sequence[Participant]) -> float | None:
+    """The loss that some deltas report, weighted by their steps."""
+    losses = [(entry.loss, max(entry.steps, 1)) for entry in entries if entry.loss is not None]
+    total = sum(steps for _, steps in losses)
+    return sum(loss * (steps / total) for loss, steps in losses) if losses else None

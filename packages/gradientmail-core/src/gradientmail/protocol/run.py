@@ -1,7 +1,8 @@
 """Typed reads and writes of one run's objects."""
 
 import asyncio
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Self, TypeVar
 
 from gradientmail.errors import CorruptObjectError, RunNotFoundError
@@ -13,7 +14,7 @@ from gradientmail.protocol.layout import Layout, layouts
 from gradientmail.protocol.manifest import Manifest, read_manifest
 from gradientmail.protocol.patience import PatientMailbox
 from gradientmail.protocol.payload import Payload
-from gradientmail.protocol.records import RoundRecord, Update, Version
+from gradientmail.protocol.records import Lease, RoundRecord, Update, Version
 from gradientmail.protocol.replica import KeyframeReader, Replica
 from gradientmail.protocol.sealing import Document, Part, pack, seal, unpack, unseal
 
@@ -33,6 +34,17 @@ async def no_run(mailbox: PatientMailbox) -> RunNotFoundError:
     found = sorted({entry.key.partition("/")[0] for entry in await mailbox.list(limit=100)})
     holds = f"It holds {', '.join(map(repr, found[:5]))}" if found else "It is empty"
     return RunNotFoundError(f"There is no run in {mailbox.url}. {holds}. Check the location.")
+
+
+async def last_present(exists: Callable[[int], Awaitable[bool]], known: int) -> int:
+    """The last of a row of numbered objects, in requests logarithmic in its way from ``known``."""
+    stride = 1
+    while await exists(known + stride):
+        known, stride = known + stride, 2 * stride
+    while stride := stride // 2:
+        if await exists(known + stride):
+            known += stride
+    return known
 
 
 def _width(part_bytes: int) -> int:
@@ -115,14 +127,15 @@ class Run:
             frames = [theta for theta in await self.keyframes() if theta.version]
             # A reset's keyframe precedes its record, so only the version before is certain.
             known = max([-1, *(self.round_of(t.fragment, t.version - 1) for t in frames)])
-        stride = 1
-        while await self.decided(known + stride):
-            known, stride = known + stride, 2 * stride
-        while (stride := stride // 2) > 0:
-            if await self.decided(known + stride):
-                known += stride
+        known = await last_present(self.decided, known)
         # A deleted record must not pass for the end of the log.
         return await self.head(known + 2) if await self.decided(known + 2) else known
+
+    async def lease(self, key: keys.LeaseKey) -> Lease | None:
+        """A lease's content, or None if it is gone or damaged. Its next renewal mends it."""
+        with contextlib.suppress(CorruptObjectError):
+            return await self.note(str(key), Lease)
+        return None
 
     async def keyframes(self, fragment: int | None = None) -> list[Version]:
         """The keyframes whose upload finished, newest first. They are not checked."""

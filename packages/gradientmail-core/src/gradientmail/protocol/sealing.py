@@ -5,7 +5,7 @@ A checksum also covers the object's key, so an object in the wrong place fails i
 
 import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -73,7 +73,9 @@ class Part:
         return sum(array.nbytes for array in self.arrays.values())
 
 
-class _Entry(msgspec.Struct, forbid_unknown_fields=True):
+class Slot(msgspec.Struct, forbid_unknown_fields=True):
+    """A tensor's entry in the header of a safetensors file."""
+
     dtype: str
     shape: tuple[int, ...]
     data_offsets: tuple[int, int]
@@ -97,10 +99,9 @@ def unpack(key: str, data: Data) -> Part:
         raise CorruptObjectError(key, "is cut short, or its header is too long")
     header = parse(key, view[8 : 8 + length], dict[str, msgspec.Raw])
     text = parse(key, bytes(header.pop("__metadata__", b"")), _Metadata).gradientmail
-    entries = {name: parse(key, bytes(raw), _Entry) for name, raw in header.items()}
+    entries = {name: parse(key, bytes(raw), Slot) for name, raw in header.items()}
     body = view[8 + length :]
-    edges = [0, *itertools.chain(*sorted(e.data_offsets for e in entries.values())), len(body)]
-    if edges[::2] != edges[1::2]:
+    if not fills(entries.values(), len(body)):
         raise CorruptObjectError(key, "is cut short, or its tensors do not fill it")
     part = Part({name: _view(key, body, entry) for name, entry in entries.items()}, text[32:])
     if _checksum(key, part) != text[:32]:
@@ -108,7 +109,13 @@ def unpack(key: str, data: Data) -> Part:
     return part
 
 
-def _view(key: str, body: memoryview, entry: _Entry) -> NDArray[Any]:
+def fills(slots: Iterable[Slot], length: int) -> bool:
+    """Whether these tensors lie end to end over exactly ``length`` bytes."""
+    edges = [0, *itertools.chain(*sorted(slot.data_offsets for slot in slots)), length]
+    return edges[::2] == edges[1::2] and edges == sorted(edges)
+
+
+def _view(key: str, body: memoryview, entry: Slot) -> NDArray[Any]:
     start, stop = entry.data_offsets
     try:
         dtype = DTYPES[entry.dtype]

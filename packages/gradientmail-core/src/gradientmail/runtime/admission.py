@@ -32,7 +32,7 @@ async def inspect(mailbox: PatientMailbox) -> Manifest | None:
         return manifest
     names = sorted(entry.key for entry in await mailbox.list(limit=1000))
     # Founders that raced or died leave only these. Consoles mark folders with hidden objects.
-    litter = ("keyframes/", "probes/", keys.PREFLIGHT, ".")
+    litter = ("keyframes/", keys.PROBES, keys.PREFLIGHT, ".")
     foreign = [name for name in names if not name.startswith(litter)]
     if foreign and (manifest := await find_manifest(mailbox)) is None:
         raise ConfigurationError(
@@ -62,7 +62,7 @@ def check_settings(setup: Setup, manifest: Manifest) -> None:
 
 async def probe(mailbox: PatientMailbox) -> None:
     """Raise if the store lets a second create replace the first, as some do without a word."""
-    key = f"probes/{secrets.token_hex(8)}"
+    key = keys.PROBES + secrets.token_hex(8)
     await mailbox.decide(key, b"first", MAX_NOTE_BYTES)
     replaced = await mailbox.create(key, b"second")
     stored = await mailbox.get(key, MAX_NOTE_BYTES)
@@ -127,10 +127,10 @@ async def found(
         await storage.discard(mailbox, manifest)
     await mailbox.delete(
         [
-            keys.part(replica.theta.key, index)
+            key
             for replica in replicas
             if replica.digest not in winner.digests
-            for index in range(len(replica.layout.parts))
+            for key in replica.layout.keys(replica.theta.key)
         ]
     )
     return winner

@@ -2,7 +2,6 @@
 
 import math
 
-from gradientmail.protocol import keys
 from gradientmail.protocol.replica import Replica
 from gradientmail.rounds import closing
 from gradientmail.runtime.context import Context
@@ -15,6 +14,7 @@ from gradientmail.runtime.presence import Presence
 from gradientmail.runtime.proposal import Proposal, propose, unchanged
 from gradientmail.runtime.replicas import Replicas
 
+# Updates that a closer may hold before their commits, and again before their replays.
 _AT_ONCE = 2
 
 
@@ -145,5 +145,5 @@ class Closer:
             await context.run.mailbox.delete(proposal.litter)
         elif record.update:
             log.own_updates.pop(record.fragment, None)
-            parts = range(len(context.run.layouts[record.fragment].parts))
-            await context.run.mailbox.delete([keys.part(record.update.stem, i) for i in parts])
+            layout = context.run.layouts[record.fragment]
+            await context.run.mailbox.delete(layout.keys(record.update.stem))

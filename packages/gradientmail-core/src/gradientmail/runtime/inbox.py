@@ -130,8 +130,7 @@ class Inbox:
         if own := self._own():
             whole.add(own.key)
             sizes[own.key] = sizes[own.key] or own.payload.size
-            parts = range(len(self._layout.parts))
-            self.seen.update({keys.part(own.key.stem, index): own.key for index in parts})
+            self.seen.update(dict.fromkeys(self._layout.keys(own.key.stem), own.key))
         fresh = [
             key
             for key in sorted(whole - self.accepted.keys() - self.rejected.keys())

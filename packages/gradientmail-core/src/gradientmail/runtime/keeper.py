@@ -62,7 +62,7 @@ class Keeper:
             del self._queue[fragment]
             # If the upload had to wait and the fragment has moved on, the newer version serves.
             await self._upload(self._held[fragment])
-            # Where a record is unreadable, nothing can be shown to be safe to delete.
+            # If the head's record is unreadable, nothing's age is known.
             with contextlib.suppress(CorruptObjectError):
                 seconds = run.manifest.retention.seconds
                 doomed = await sweepable(run, self._log, fragment, context.desk.head, seconds)

@@ -1,8 +1,5 @@
 """Following the records."""
 
-import math
-import statistics
-
 from gradientmail.errors import CorruptObjectError
 from gradientmail.events import DamageFound, FragmentReset, RoundCommitted
 from gradientmail.protocol import keys
@@ -10,7 +7,7 @@ from gradientmail.protocol.concurrency import each
 from gradientmail.protocol.history import History
 from gradientmail.protocol.layout import Layout
 from gradientmail.protocol.payload import Payload
-from gradientmail.protocol.records import RoundRecord, Update
+from gradientmail.protocol.records import RoundRecord, Update, mean_loss
 from gradientmail.rounds.roster import REPAIR_LEASES
 from gradientmail.rounds.timing import LONGEST_POLL, record_poll_delay
 from gradientmail.runtime.context import Context
@@ -24,7 +21,7 @@ class Log(History):
 
     Attributes:
         recent: The newest records, which spare requests and can mend the store.
-        own_updates: By fragment, the update that this node made last, until it is applied.
+        own_updates: By fragment, a few updates that this node made, until they are applied.
         advanced_at: When the head last moved.
     """
 
@@ -169,7 +166,6 @@ class Log(History):
 
 
 def _committed(record: RoundRecord) -> RoundCommitted:
-    losses = [p.loss for p in record.participants if p.loss is not None and math.isfinite(p.loss)]
     learners = tuple(entry.learner for entry in record.participants)
-    loss = statistics.fmean(losses) if losses else None
+    loss = mean_loss(record.participants)
     return RoundCommitted(record.round, record.fragment, record.version, learners, loss)

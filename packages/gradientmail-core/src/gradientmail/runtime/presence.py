@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import functools
 
-from gradientmail.errors import CorruptObjectError, MailboxError, SupersededError
+from gradientmail.errors import MailboxError, SupersededError
 from gradientmail.events import PeerJoined, PeerLeft
 from gradientmail.protocol import keys
 from gradientmail.protocol.concurrency import each
@@ -76,14 +76,9 @@ class Presence:
         """Whether the lease of ``first``, or of a few other nodes, shows that round as decided."""
         context = self._context
 
-        async def has_read(key: keys.LeaseKey) -> bool:
-            with contextlib.suppress(CorruptObjectError):
-                lease = await context.run.note(str(key), Lease)
-                return lease is not None and lease.head >= round
-            return False
-
         others = [key for name, key in context.roster.members.items() if name != context.learner]
-        return any(await each(has_read, sorted(others, key=lambda k: k.learner != first)[:3]))
+        leases = await each(context.run.lease, sorted(others, key=lambda k: k.learner != first)[:3])
+        return any(lease is not None and lease.head >= round for lease in leases)
 
     def _state(self) -> keys.State:
         context, desk = self._context, self._context.desk

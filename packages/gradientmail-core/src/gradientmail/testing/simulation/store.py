@@ -77,7 +77,7 @@ class WatchedStore(MemoryMailbox):
     def _saw(self, key: str, data: Data) -> None:
         now = asyncio.get_running_loop().time()
         self.written.setdefault(key, now)
-        if not key.startswith("probes/"):
+        if not key.startswith(keys.PROBES):
             self.trace.update(f"{now!r} {key} {len(data)}".encode())
         if key == keys.MANIFEST:
             self.manifest = read_manifest(data, self.url)
