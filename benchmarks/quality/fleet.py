@@ -100,8 +100,11 @@ class Fleet:
         # The first cycle's deltas are shorter, and the last one's meet the parting deltas.
         fragments, learners = self._algorithm.fragments, len(self._sessions)
         steady = list(records[fragments : self._opened - fragments])
+        # Overwriting drops the steps that were taken while the last delta was on its way.
+        dropped = self._delay if self._algorithm.alignment == "overwrite" else 0
+        expected = [self._algorithm.sync_every - dropped] * learners
         for record in steady:
-            if [p.steps for p in record.participants] != [self._algorithm.sync_every] * learners:
+            if [p.steps for p in record.participants] != expected:
                 raise RuntimeError(f"Round {record.round} left the schedule: {record}")
         return steady
 
