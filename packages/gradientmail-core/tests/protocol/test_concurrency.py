@@ -6,7 +6,7 @@ import weakref
 import numpy as np
 import pytest
 
-from gradientmail.protocol.concurrency import each, on_worker
+from gradientmail.protocol.concurrency import abandon, each, on_worker
 
 
 @pytest.fixture
@@ -56,3 +56,22 @@ def test_a_cancelled_caller_ends_only_after_its_worker():
         return waited, caller.cancelled()
 
     assert asyncio.run(main()) == (True, True)
+
+
+def test_an_abandoned_task_that_fails_instead_of_ending_is_not_logged(caplog):
+    async def stubborn():
+        try:
+            await asyncio.sleep(60)
+        finally:
+            raise ValueError
+
+    async def main():
+        task = asyncio.create_task(stubborn())
+        await asyncio.sleep(0)
+        abandon(task)
+        await asyncio.wait([task])
+
+    asyncio.run(main())
+    gc.collect()
+
+    assert "never retrieved" not in caplog.text

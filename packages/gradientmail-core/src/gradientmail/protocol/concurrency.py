@@ -32,7 +32,13 @@ async def together(*work: Coroutine[Any, Any, Any]) -> list[Any]:
     finally:
         # An error refers to this frame. If that kept the failed task, the cycle would keep arrays.
         while tasks:
-            tasks.pop(0).cancel()
+            abandon(tasks.pop(0))
+
+
+def abandon(task: asyncio.Task[Any]) -> None:
+    """Cancel a task that nobody will await. It may fail instead, which is not worth a log."""
+    task.cancel()
+    task.add_done_callback(lambda task: task.cancelled() or task.exception())
 
 
 async def on_worker(work: Callable[..., R], *arguments: object) -> R:

@@ -9,6 +9,7 @@ from gradientmail.clock import Clock
 from gradientmail.errors import MailboxUnavailableError
 from gradientmail.events import Event, StoreRecovered, StoreUnavailable
 from gradientmail.mailbox import Data, Entry, Mailbox
+from gradientmail.protocol.concurrency import abandon
 
 T = TypeVar("T")
 
@@ -103,8 +104,7 @@ class PatientMailbox(Mailbox):
                 )
         finally:
             for attempt in attempts:
-                if not attempt.cancel() and not attempt.cancelled():
-                    attempt.exception()
+                abandon(attempt)
 
     def _answered(self, size: int, seconds: float) -> None:
         self._answered_at = self._clock.now()

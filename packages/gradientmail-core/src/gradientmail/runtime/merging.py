@@ -12,7 +12,7 @@ from gradientmail.backends import Backend
 from gradientmail.codecs.base import spans
 from gradientmail.errors import CorruptObjectError
 from gradientmail.protocol import keys
-from gradientmail.protocol.concurrency import each, on_worker
+from gradientmail.protocol.concurrency import abandon, each, on_worker
 from gradientmail.protocol.layout import Layout, Segment
 from gradientmail.protocol.payload import Buffers, PartReader
 from gradientmail.protocol.records import DeltaHeader
@@ -73,8 +73,7 @@ class Merger:
                 await on_worker(self.add_part, index, readers)
                 readers = await ahead
             finally:
-                if not ahead.cancel() and not ahead.cancelled():
-                    ahead.exception()
+                abandon(ahead)
                 del ahead  # Or its error and this frame would keep each other, and the result.
         return self._merged
 

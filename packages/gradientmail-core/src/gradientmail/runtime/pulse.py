@@ -5,6 +5,8 @@ import contextlib
 from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
+from gradientmail.protocol.concurrency import abandon
+
 T = TypeVar("T")
 
 
@@ -44,4 +46,4 @@ class Pulse:
             await self.until(lambda: task.done() or condition())
             return task.result() if task.done() else None
         finally:
-            task.cancel()
+            abandon(task)
