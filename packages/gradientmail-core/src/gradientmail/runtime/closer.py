@@ -75,6 +75,8 @@ class Closer:
         if not replicas.reached(fragment, round - 1):
             proposal = await self._reset(proposal, replica)
         else:
+            if context.cramped:
+                await context.pulse.until(lambda: all(r >= round for r in self._closing))
             inbox = Inbox(context, self._outbox, round, earlier)
             await inbox.gather(self._presence, opening.marker, opening.at)
             # Each proposal holds its update until its turn in the log comes.

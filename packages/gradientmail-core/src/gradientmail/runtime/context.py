@@ -67,6 +67,7 @@ class Context:
     Attributes:
         specs: The model's tensors. None on a node that only closes rounds.
         merging: Held during a merge, which takes a fragment's worth of memory.
+        large: Whether a fragment has several parts, so that its copies are worth counting.
         gap: The seconds between rounds.
         latency: The seconds that closers have been needing for a round.
     """
@@ -83,8 +84,14 @@ class Context:
         self.roster = Roster()
         self.standings = closing.Standings()
         self.gap, self.latency, self.upload, self.lag = Recent(), Recent(), Recent(), Recent()
+        self.large = any(len(layout.parts) > 1 for layout in run.layouts)
         self.leaving = False
         self._tasks: dict[asyncio.Task[None], None] = {}
+
+    @property
+    def cramped(self) -> bool:
+        """A leaver closes round upon round, so with a large model it does one thing at a time."""
+        return self.large and self.leaving
 
     def spawn(self, work: Coroutine[Any, Any, None]) -> None:
         """Run ``work`` until it ends or the node stops. Its failure is the node's."""

@@ -30,7 +30,7 @@ class Replicas:
         self._context, self._log, self._outbox = context, log, outbox
         # A version in the making costs as much memory as the one it replaces. Large ones take
         # turns, and hide the latency behind their own parts. Small ones hide it behind each other.
-        self._at_once = 1 if any(len(layout.parts) > 1 for layout in context.run.layouts) else 4
+        self._at_once = 1 if context.large else 4
         self._turns = asyncio.Semaphore(self._at_once)
         self._seconds = Recent()
         self._handed_over = False
@@ -72,9 +72,7 @@ class Replicas:
                 await self._recover(fragment, failure.damage)
 
     def _room(self) -> AbstractAsyncContextManager[None]:
-        """A leaver closes round upon round, so its large replays also take turns with merges."""
-        crowded = self._at_once == 1 and self._context.leaving
-        return self._context.merging if crowded else nullcontext()
+        return self._context.merging if self._context.cramped else nullcontext()
 
     async def _let_trainer_take(self, fragment: int) -> None:
         """Give a trainer that keeps up a step to free this correction, before making another."""
