@@ -89,16 +89,26 @@ def closing(codec: str, size: int) -> dict[str, float]:
         contributions.append(Contribution(key, header, payload.size, payload.reader(0), {}, part))
     replica = replica.stepped(backend, payload, step)
 
-    async def close() -> None:
+    async def close() -> np.ndarray:
+        times = [time.perf_counter()]
         merged = await Merger(backend, algorithm.merger, layout, contributions, [1] * 4).run()
-        replica.next_digest(backend, Payload.encode(backend, layout, codec, merged, {}), step)
+        times.append(time.perf_counter())
+        update = Payload.encode(backend, layout, codec, merged, {})
+        times.append(time.perf_counter())
+        replica.next_digest(backend, update, step)
+        del merged, update
+        return np.diff([*times, time.perf_counter()])
 
+    # In turns, so that a busy spell of the machine does not fall on one of the two alone.
     with asyncio.Runner() as loop:
-        seconds, copy = best(lambda: loop.run(close())), copy_seconds(size)
+        trials = [(loop.run(close()), copy_seconds(size)) for _ in range(25)]
+    stages, copy = min((each for each, _ in trials), key=sum), min(copy for _, copy in trials)
+    seconds = stages.sum()
     replaying = best(lambda: replica.stepped(backend, payload, step))
     return {
         "copies": seconds / copy,
         "nanoseconds": seconds / size * 1e9,
+        **dict(zip(("merging", "encoding", "stepping"), stages / size * 1e9, strict=True)),
         "replay_copies": replaying / copy,
     }
 
