@@ -70,9 +70,8 @@ def test_a_damaged_keyframe_is_replaced_by_a_live_node_or_else_named(cluster, ho
     cluster.leave(a, b)
 
     harm_keyframes(how.replace("flipped", "truncated"))  # A second flip would mend the first.
-    with pytest.raises(
-        AssertionError, match="CorruptObjectError: The stored object 'keyframes/0002/"
-    ):
+    kind = "MissingObjectError" if how == "deleted" else "CorruptObjectError"
+    with pytest.raises(AssertionError, match=f"{kind}: The stored object 'keyframes/0002/0"):
         cluster.start("c", options={"lease_seconds": 1})
 
 

@@ -41,6 +41,13 @@ class CorruptObjectError(GradientMailError):
         return f"The stored object {self.key!r} {self.problem}."
 
 
+class MissingObjectError(CorruptObjectError):
+    """A stored object is not there at all."""
+
+    def __init__(self, key: str, problem: str = "is missing") -> None:
+        super().__init__(key, problem)
+
+
 class DivergedError(GradientMailError):
     """This node's weights are not finite, or the run keeps rejecting its deltas."""
 

@@ -8,12 +8,13 @@ from typing import Any
 import msgspec
 from numpy.typing import NDArray
 
+from gradientmail.errors import MissingObjectError
 from gradientmail.limits import MAX_MANIFEST_BYTES
 from gradientmail.loading import Assembler
 from gradientmail.mailbox import Data
 from gradientmail.protocol import keys
 from gradientmail.protocol.replica import Replica
-from gradientmail.protocol.run import MissingObjectError, Run
+from gradientmail.protocol.run import Run
 from gradientmail.protocol.sealing import raw_bytes
 from gradientmail.serialization import DTYPES
 

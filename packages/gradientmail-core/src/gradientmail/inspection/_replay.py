@@ -4,7 +4,7 @@ from collections.abc import Set
 
 import msgspec
 
-from gradientmail.errors import CorruptObjectError
+from gradientmail.errors import CorruptObjectError, MissingObjectError
 from gradientmail.inspection._work import Meter
 from gradientmail.protocol import keys
 from gradientmail.protocol.checkpoints import checkpoints, sweep_floor
@@ -12,7 +12,7 @@ from gradientmail.protocol.concurrency import each
 from gradientmail.protocol.history import History
 from gradientmail.protocol.records import RoundRecord, Version
 from gradientmail.protocol.replica import Replica
-from gradientmail.protocol.run import MissingObjectError, Run
+from gradientmail.protocol.run import Run
 
 MISSING = "is missing"
 

@@ -4,11 +4,11 @@ import contextlib
 import re
 from dataclasses import dataclass
 
-from gradientmail.errors import CorruptObjectError, RunNotFoundError
+from gradientmail.errors import CorruptObjectError, MissingObjectError, RunNotFoundError
 from gradientmail.protocol import keys
 from gradientmail.protocol.history import History
 from gradientmail.protocol.replica import Replica
-from gradientmail.protocol.run import MissingObjectError, Run
+from gradientmail.protocol.run import Run
 from gradientmail.settings import whole
 
 _SHOWN = 8

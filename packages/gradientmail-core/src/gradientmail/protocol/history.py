@@ -3,13 +3,13 @@
 import asyncio
 
 from gradientmail.backends import Backend, NumpyBackend
-from gradientmail.errors import CorruptObjectError
+from gradientmail.errors import CorruptObjectError, MissingObjectError
 from gradientmail.protocol import keys
 from gradientmail.protocol.layout import Layout
 from gradientmail.protocol.payload import Payload
 from gradientmail.protocol.records import RoundRecord, Update, Version
 from gradientmail.protocol.replica import Replica
-from gradientmail.protocol.run import MissingObjectError, Run
+from gradientmail.protocol.run import Run
 
 
 class History:

@@ -5,7 +5,7 @@ import contextlib
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Self, TypeVar
 
-from gradientmail.errors import CorruptObjectError, RunNotFoundError
+from gradientmail.errors import CorruptObjectError, MissingObjectError, RunNotFoundError
 from gradientmail.limits import MAX_MANIFEST_BYTES, MAX_NOTE_BYTES, MAX_RECORD_BYTES, MAX_SLOTS
 from gradientmail.mailbox import Data
 from gradientmail.protocol import keys
@@ -50,13 +50,6 @@ async def last_present(exists: Callable[[int], Awaitable[bool]], known: int) -> 
 def _width(part_bytes: int) -> int:
     """How many parts travel at once: enough to fill a link, at little cost in memory."""
     return max(2, min(_BYTES_IN_FLIGHT // max(part_bytes, 1), 8))
-
-
-class MissingObjectError(CorruptObjectError):
-    """An object is not there, which may be a sweep's doing and no damage."""
-
-    def __init__(self, key: str, problem: str = "is missing") -> None:
-        super().__init__(key, problem)
 
 
 class Run:
