@@ -57,4 +57,6 @@ with torch.no_grad():
     after = loss_of(held_out).item()
 if dist.get_rank() == 0:
     print(f"held-out loss: {before:.3f} before, {after:.3f} after. {island.progress}")
+# A rank that exits straight after a collective can abort in gloo's worker thread.
+dist.barrier()
 dist.destroy_process_group()
