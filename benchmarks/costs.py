@@ -11,16 +11,17 @@ import numpy as np
 import gradientmail as gm
 from benchmarks.models import decoder_shapes, even_model
 from gradientmail.adapters import NumpyAdapter
+from gradientmail.algorithms.outer import OuterStep
 from gradientmail.algorithms.partitions import divide
 from gradientmail.backends import NumpyBackend
 from gradientmail.mailbox.memory import MemoryMailbox
 from gradientmail.protocol import keys
 from gradientmail.protocol.payload import Payload
-from gradientmail.protocol.records import DeltaHeader, OuterStep
-from gradientmail.runtime.admission import draft_run
-from gradientmail.runtime.context import Setup
-from gradientmail.runtime.merging import Contribution, Merger
-from gradientmail.runtime.model import Model
+from gradientmail.protocol.records import DeltaHeader
+from gradientmail.runtime.close.merging import Contribution, Merger
+from gradientmail.runtime.join.admission import draft_run
+from gradientmail.runtime.member import Setup
+from gradientmail.runtime.train.model import Model
 from gradientmail.serialization import ParameterSpec
 from gradientmail.testing import FaultyMailbox
 from support.runs import records

@@ -16,9 +16,9 @@ from gradientmail.protocol import keys
 from gradientmail.protocol.patience import PatientMailbox
 from gradientmail.rounds import keeping, screening
 from gradientmail.rounds.roster import Roster
-from gradientmail.runtime import keeper
-from gradientmail.runtime.corrections import Settlement
-from gradientmail.runtime.trainer import Trainer
+from gradientmail.runtime import leaving
+from gradientmail.runtime.follow import keeper
+from gradientmail.runtime.train.corrections import Settlement
 from gradientmail.testing import Faults
 from gradientmail.testing.simulation.audit import Audit
 from gradientmail.testing.simulation.learners import Job, Life, Machine
@@ -65,9 +65,9 @@ async def overwrite(self, key, data, limit):
     return data
 
 
-async def leave_without_flushing(self, timeout):
-    await self.align()
-    await self.abandon()
+async def leave_without_flushing(trainer, timeout):
+    await trainer.align()
+    await leaving.abandon(trainer)
 
 
 async def find_nothing(*_):
@@ -80,7 +80,7 @@ BUGS = {
     "committed work stays in the weights": (
         Settlement, "listed", lambda round, *_: Settlement(round, True), "wrong weights",
     ),
-    "leavers do not flush": (Trainer, "leave", leave_without_flushing, "does not count once"),
+    "leavers do not flush": (leaving, "leave", leave_without_flushing, "does not count once"),
     "sweeps take a live update": (
         keeping.Kept, "update", lambda self, version: version > self._floor + 1, "need it",
     ),
@@ -218,7 +218,7 @@ async def test_a_node_that_slept_through_many_sweeps_jumps_and_settles_its_work(
     before = sleeper.link.requests.total()
     await asyncio.sleep(5)
 
-    assert sleeper.node.context.desk.head >= len(world.store.log) - 2
+    assert sleeper.node.log.head >= len(world.store.log) - 2
     assert sleeper.link.requests.total() - before < 200
     await world.finish()
 
@@ -270,7 +270,7 @@ def test_memory_is_flat_over_ten_thousand_rounds_with_failures():
         for goal in range(100, 10_001, 100):
             churn = world.start("churn", step=0.5, late_writes=0.02)
             churn.on_replica = lambda replica: None
-            while not steady.node or steady.node.context.desk.head < goal:
+            while not steady.node or steady.node.log.head < goal:
                 assert not steady.task.done()
                 await asyncio.sleep(5)
             churn.kill()

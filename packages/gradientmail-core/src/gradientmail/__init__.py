@@ -7,7 +7,7 @@ from gradientmail.learner import Learner
 from gradientmail.loading import load
 from gradientmail.mailbox import Mailbox, open_mailbox
 from gradientmail.protocol import Exchange, RoundRecord
-from gradientmail.runtime.desk import Progress
+from gradientmail.protocol.state import Progress
 from gradientmail.serving import serve
 from gradientmail.session import Session
 from gradientmail.settings import Options, Retention

@@ -18,8 +18,8 @@ from gradientmail.protocol.manifest import Manifest
 from gradientmail.protocol.patience import PatientMailbox
 from gradientmail.protocol.replica import Replica
 from gradientmail.protocol.run import Run
-from gradientmail.runtime.corrections import anchor_of
-from gradientmail.runtime.model import Model
+from gradientmail.runtime.train.corrections import anchor_of
+from gradientmail.runtime.train.model import Model
 from gradientmail.serialization import Floats
 from gradientmail.settings import Options
 

@@ -7,7 +7,7 @@ from gradientmail.events import Event
 from gradientmail.learner.arguments import make_setup
 from gradientmail.learner.background import Background, drive
 from gradientmail.mailbox import Location
-from gradientmail.runtime.joining import join
+from gradientmail.runtime.join.joining import join
 
 _LOOK_SECONDS = 0.2
 

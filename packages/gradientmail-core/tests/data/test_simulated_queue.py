@@ -11,6 +11,7 @@ import gradientmail as gm
 from gradientmail.data._feeder import Feeder, Plan
 from gradientmail.data._ranks import take_rank
 from gradientmail.errors import SupersededError
+from gradientmail.runtime import leaving
 from gradientmail.testing.faults import Faults
 from gradientmail.testing.simulation.learners import Job, Life, Machine
 from gradientmail.testing.simulation.loop import SimulatedLoop
@@ -37,7 +38,7 @@ class Worker(Life):
                     await trainer.sync()
             self.trained.append((portion.hold.ticket, self.steps))
             await feeder.finish()
-        await trainer.leave(600)
+        await leaving.leave(trainer, 600)
         self.closed = True
 
 

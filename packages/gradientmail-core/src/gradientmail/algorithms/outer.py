@@ -4,6 +4,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from msgspec import Struct
+
 from gradientmail import plugins
 from gradientmail.backends import Array, Namespace
 
@@ -67,6 +69,14 @@ class Nesterov(OuterOptimizer):
     def _descend(self, weights: Array, move: Array) -> Array:
         move += weights
         return self.flush(move)
+
+
+class OuterStep(Struct, frozen=True, kw_only=True):
+    """The outer optimizer that replays an update. State that it does not use stays as it is."""
+
+    optimizer: str
+    lr: float
+    momentum: float
 
 
 def optimizer_named(name: str, lr: float, momentum: float) -> OuterOptimizer:

@@ -9,7 +9,7 @@ from gradientmail.errors import ConfigurationError
 from gradientmail.learner import Learner
 from gradientmail.learner.background import drive
 from gradientmail.limits import MAX_ID_BYTES, MAX_LEARNERS
-from gradientmail.runtime.trainer import Trainer
+from gradientmail.runtime.train.trainer import Trainer
 from gradientmail.settings import positive, whole, word
 
 

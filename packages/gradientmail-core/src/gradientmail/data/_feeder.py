@@ -12,7 +12,7 @@ import xxhash
 
 from gradientmail.data._ledger import Hold, Ledger, Terms
 from gradientmail.errors import GradientMailError
-from gradientmail.runtime.trainer import Trainer
+from gradientmail.runtime.train.trainer import Trainer
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,7 +41,10 @@ class Feeder:
     """``start``, ``take`` and ``finish`` are for the training thread. The rest runs on the loop."""
 
     def __init__(self, trainer: Trainer, plan: Plan) -> None:
-        self._trainer, self._plan, self._context = trainer, plan, trainer.node.context
+        self._trainer = trainer
+        self._plan = plan
+        self._node = trainer.node
+        self._tasks = trainer.node.tasks
         tickets = len(plan.units) * (plan.epochs or math.inf)
         self._ledger = Ledger(trainer.node, plan.name, tickets)
         # The first of the ready portions is the one in training.
@@ -56,17 +59,17 @@ class Feeder:
 
         async def start() -> None:
             await self._ledger.agree(Terms(units=len(self._plan.units), seed=self._plan.seed))
-            self._context.spawn(self._supply())
-            self._context.spawn(self._follow_commits())
+            self._tasks.spawn(self._supply())
+            self._tasks.spawn(self._follow_commits())
 
         await self._trainer.host.call(start())
-        self._trainer.farewells.append(self._settle)
+        self._trainer.add_farewell(self._settle)
 
     async def take(self) -> Portion | None:
         """The unit to train on, the same until ``finish``. None once every unit is done."""
         trainer = self._trainer
         self._wanted = True
-        trainer.host.post(self._context.pulse.notify)
+        trainer.host.post(self._tasks.notify)
         await trainer.rest(lambda: self._ready or self._starved)
         # No further step may come to commit this learner's units, and the others wait for them.
         await trainer.rest(lambda: self._ready or self._finished, flush=True)
@@ -74,7 +77,7 @@ class Feeder:
             return None
         portion = self._ready[0]
         if portion.began is None:
-            portion.began = trainer.desk.steps
+            portion.began = self._node.odometer.steps
         return portion
 
     async def finish(self) -> None:
@@ -82,16 +85,16 @@ class Feeder:
 
         async def finish() -> None:
             portion = self._ready.popleft()
-            portion.ended, portion.value, self._wanted = self._trainer.desk.steps, None, False
+            portion.ended, portion.value, self._wanted = self._node.odometer.steps, None, False
             self._trained.append(portion)
 
         await self._trainer.host.call(finish())
 
     async def _supply(self) -> None:
-        context, pause = self._context, 0.0
-        longest = context.options.lease_seconds / 2
+        pause = 0.0
+        longest = self._node.member.options.lease_seconds / 2
         while True:
-            await context.pulse.until(self._short)
+            await self._tasks.until(self._short)
             hold = self._again.popleft() if self._again else await self._ledger.claim()
             self._starved = hold is None
             if hold is not None:
@@ -99,16 +102,16 @@ class Feeder:
                 pause = 0.0
             elif self._ledger.finished and not (self._ready or self._trained or self._again):
                 self._finished = True
-            context.pulse.notify()
+            self._tasks.notify()
             if self._finished:
                 return
             if hold is None:
                 pause = min(2 * pause or 0.05, longest)
-                await context.pulse.until(lambda: self._again, pause)
+                await self._tasks.until(lambda: self._again, pause)
 
     def _short(self) -> bool:
         wanted = self._plan.prefetch + self._wanted
-        return len(self._ready) < wanted and not self._context.leaving
+        return len(self._ready) < wanted and not self._node.presence.leaving
 
     async def _load(self, ticket: int) -> Any:
         plan = self._plan
@@ -128,7 +131,7 @@ class Feeder:
     async def _follow_commits(self) -> None:
         # A step that applies a commit does not wake the loop, hence the timeout.
         while not self._finished:
-            await self._context.pulse.until(self._ripe, self._context.options.lease_seconds / 5)
+            await self._tasks.until(self._ripe, self._node.member.options.lease_seconds / 5)
             await self._settle()
 
     def _ripe(self) -> bool:
@@ -143,7 +146,7 @@ class Feeder:
                 else:
                     await self._ledger.complete(portion.hold)
                 self._trained.popleft()
-                self._context.pulse.notify()
+                self._tasks.notify()
 
 
 @functools.lru_cache(maxsize=2)

@@ -15,7 +15,7 @@ class Holder(Document, frozen=True, kw_only=True):
     @classmethod
     def of(cls, node: Node) -> Self:
         """The process that ``node`` belongs to."""
-        return cls(learner=node.context.learner, incarnation=node.context.incarnation)
+        return cls(learner=node.member.learner, incarnation=node.member.incarnation)
 
     def same_as(self, other: "Holder") -> bool:
         """Whether both name one process. Their checksums differ from key to key."""
@@ -23,7 +23,7 @@ class Holder(Document, frozen=True, kw_only=True):
 
     def state(self, node: Node) -> str:
         """The state in its lease, or ``gone``. Only ``look_again`` makes ``gone`` certain."""
-        lease = node.context.roster.members.get(self.learner)
+        lease = node.roster.members.get(self.learner)
         return lease.state if lease and lease.incarnation == self.incarnation else "gone"
 
 

@@ -56,7 +56,7 @@ class Ledger:
 
     def __init__(self, node: Node, name: str, tickets: float) -> None:
         self.finished = False
-        self._node, self._run, self._tickets = node, node.context.run, tickets
+        self._node, self._run, self._tickets = node, node.member.run, tickets
         self._name, self._prefix = name, f"{keys.QUEUES}{keys.escape(name)}/"
         self._us = Holder.of(node)
         self._ours: set[Hold] = set()

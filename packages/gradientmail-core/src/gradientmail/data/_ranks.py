@@ -18,13 +18,15 @@ class _Size(Document, frozen=True, kw_only=True):
 
 async def take_rank(node: Node, size: int, timeout: float) -> int:
     """This learner's former rank if it is vacant, or else the lowest vacant one."""
-    context, run, us = node.context, node.context.run, Holder.of(node)
+    member = node.member
+    run = member.run
+    us = Holder.of(node)
     if (agreed := (await run.decide(_SIZE, _Size(size=size))).size) != size:
         raise MismatchError(
             f"The run in {run.mailbox.url} has {agreed} ranks, not {size}. Give every node the"
             " same size."
         )
-    deadline = context.now() + timeout
+    deadline = member.clock.now() + timeout
     while True:
         terms = await _terms(node, size)
         newest = [_key(rank, term) for rank, term in enumerate(terms)]
@@ -38,20 +40,20 @@ async def take_rank(node: Node, size: int, timeout: float) -> int:
                 vacant.append((holder is None or holder.learner != us.learner, rank))
         for _, rank in sorted(vacant):
             if (await run.decide(_key(rank, terms[rank] + 1), us)).same_as(us):
-                context.spawn(_guard(node, rank, terms[rank] + 1))
+                node.tasks.spawn(_guard(node, rank, terms[rank] + 1))
                 return rank
-        if context.now() >= deadline:
+        if member.clock.now() >= deadline:
             raise StalledError(
                 f"After {timeout:g} s, live learners still hold all {size} ranks of"
                 f" {run.mailbox.url}. Stop one of them, or wait longer as a standby."
             )
-        await node.wait(lambda: False, context.options.lease_seconds / 2)
+        await node.wait(lambda: False, member.options.lease_seconds / 2)
 
 
 async def _terms(node: Node, size: int) -> list[int]:
     """Each rank's newest term, or 0 if it has never been held."""
     terms = [0] * size
-    for entry in await node.context.run.mailbox.list(keys.RANKS):
+    for entry in await node.member.run.mailbox.list(keys.RANKS):
         match = re.fullmatch(keys.RANKS + r"([0-9]{1,9})\.([0-9]{1,18})\.json", entry.key)
         if match and (rank := int(match[1])) < size:
             terms[rank] = max(terms[rank], int(match[2]))
@@ -60,11 +62,11 @@ async def _terms(node: Node, size: int) -> list[int]:
 
 async def _guard(node: Node, rank: int, term: int) -> None:
     """A node that was only asleep must not go on training its replacement's share."""
-    context = node.context
-    while (successor := await context.run.note(_key(rank, term + 1), Holder)) is None:
-        await context.clock.sleep(2 * context.options.lease_seconds)
+    member = node.member
+    while (successor := await member.run.note(_key(rank, term + 1), Holder)) is None:
+        await member.clock.sleep(2 * member.options.lease_seconds)
     raise SupersededError(
-        f"{successor.learner!r} took over rank {rank} while {context.learner!r} was silent. Join"
+        f"{successor.learner!r} took over rank {rank} while {member.learner!r} was silent. Join"
         " again for a vacant rank, and raise Options.lease_seconds if such pauses are usual."
     )
 

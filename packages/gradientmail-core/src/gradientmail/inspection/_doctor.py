@@ -21,7 +21,7 @@ from gradientmail.mailbox import Location
 from gradientmail.protocol import keys
 from gradientmail.protocol.concurrency import each
 from gradientmail.protocol.patience import PatientMailbox
-from gradientmail.runtime import admission
+from gradientmail.runtime.join import admission
 from gradientmail.settings import positive, whole
 
 _RACES, _RACERS = 8, 8

@@ -28,7 +28,7 @@ from gradientmail.protocol.manifest import Manifest
 from gradientmail.protocol.patience import PatientMailbox
 from gradientmail.protocol.replica import Replica
 from gradientmail.protocol.run import Run
-from gradientmail.runtime import admission
+from gradientmail.runtime.join import admission
 from gradientmail.serialization import Floats
 from gradientmail.settings import Retention
 

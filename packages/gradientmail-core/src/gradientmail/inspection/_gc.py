@@ -17,7 +17,7 @@ from gradientmail.protocol.history import History
 from gradientmail.protocol.run import Run
 from gradientmail.rounds import screening
 from gradientmail.rounds.roster import Roster
-from gradientmail.runtime.sweeping import sweepable
+from gradientmail.runtime.follow.sweeping import sweepable
 
 _BATCH = 500
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from gradientmail.algorithms import DiLoCo
 from gradientmail.codecs import codec_named
 from gradientmail.protocol.manifest import PART_SIZE
-from gradientmail.rounds.keeping import keyframe_period
+from gradientmail.rounds import keeping
 from gradientmail.rounds.roster import RENEWAL
 from gradientmail.settings import Options
 
@@ -72,11 +72,13 @@ def plans(link: Link, parameters: int, step_seconds: float, learners: int) -> tu
 
 def _cycle(name: str, parameters: int, learners: int) -> tuple[float, float, float]:
     """The bytes up, the bytes down and the requests of one learner that takes its turns closing."""
-    codec, fragments, turns = codec_named(name), DiLoCo.fragments, 1 / learners
-    delta = parameters * codec.bits / 8
-    update = parameters * codec_named(codec.update_codec or name).bits / 8
-    keyframe = 4 * parameters * (1 + DiLoCo(codec=name).optimizer().slots)
-    period = keyframe_period(keyframe / fragments, update / fragments)
+    algorithm = DiLoCo(codec=name)
+    fragments = algorithm.fragments
+    turns = 1 / learners
+    delta = parameters * codec_named(name).bits / 8
+    update = keeping.update_bytes(algorithm, parameters)
+    keyframe = keeping.keyframe_bytes(algorithm, parameters)
+    period = keeping.keyframe_period(keyframe / fragments, update / fragments)
     up = delta + turns * (update + keyframe / period)
     down = (1 - turns) * (update + delta)
     parts = math.ceil(parameters / fragments / PART_SIZE)

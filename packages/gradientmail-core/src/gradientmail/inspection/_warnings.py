@@ -9,7 +9,7 @@ from gradientmail.errors import MissingPluginError
 from gradientmail.inspection._learners import LearnerStatus, Sighting
 from gradientmail.protocol.records import RoundRecord
 from gradientmail.protocol.run import Run
-from gradientmail.rounds.advice import advise
+from gradientmail.rounds.advice import UPLOADS, advise, overload
 
 _SHORTEST_STALL, _STALL_CYCLES = 30.0, 3
 _STARVED_CYCLES, _STARVED_SHARE = 4, 0.5
@@ -82,13 +82,13 @@ def about_a_learner(
     elif status.state == "idle":
         yield f"{name} is connected, but has stopped taking steps. Its training loop may hang."
     elif status.state == "training" and cycle:
-        # The same measure as a node's own warning: two uploads share the link.
-        seconds, gap = (status.upload_seconds or 0.0) / 2, cycle / run.fragments
-        if seconds > max(gap, 1.0):
+        upload = status.upload_seconds or 0.0
+        gap = cycle / run.fragments
+        if excess := overload(upload / UPLOADS, gap):
             yield (
                 f"The link of {name} is too slow for the codec: a delta takes"
-                f" {duration(2 * seconds)} to upload, and a round comes every {duration(gap)}."
-                f" {_advice(run, seconds / gap)}"
+                f" {duration(upload)} to upload, and a round comes every {duration(gap)}."
+                f" {_advice(run, excess)}"
             ).rstrip()
         observed = min(seen.uptime, records[-1].elapsed - records[0].elapsed)
         # A slow device is not starved, until it has had the time for a few steps.
@@ -103,8 +103,8 @@ def _cycle(run: Run, records: Sequence[RoundRecord]) -> float:
     return (round_seconds(records) or 0.0) * run.fragments
 
 
-def _advice(run: Run, overload: float) -> str:
+def _advice(run: Run, excess: float) -> str:
     try:
-        return advise(run.manifest.settings["codec"], run.manifest.settings["sync_every"], overload)
+        return advise(run.manifest.settings["codec"], run.manifest.settings["sync_every"], excess)
     except MissingPluginError:
         return ""

@@ -18,7 +18,7 @@ from gradientmail.events import Event
 from gradientmail.limits import MAX_ID_BYTES, MAX_SAMPLES
 from gradientmail.mailbox import Location, open_mailbox
 from gradientmail.preflight import Preflight
-from gradientmail.runtime.context import Setup
+from gradientmail.runtime.member import Setup
 from gradientmail.settings import Options, positive, whole, word
 
 

@@ -12,7 +12,7 @@ from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
 from gradientmail.errors import GradientMailError
-from gradientmail.runtime.joining import Host
+from gradientmail.runtime.host import Host
 
 T = TypeVar("T")
 

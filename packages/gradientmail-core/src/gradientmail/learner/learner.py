@@ -18,10 +18,11 @@ from gradientmail.learner.signals import SignalGuard
 from gradientmail.limits import MAX_SAMPLES
 from gradientmail.mailbox import Location
 from gradientmail.preflight import Preflight
-from gradientmail.runtime.desk import Progress
-from gradientmail.runtime.joining import join
-from gradientmail.runtime.model import Model
-from gradientmail.runtime.trainer import Trainer
+from gradientmail.protocol.state import Progress
+from gradientmail.runtime import leaving
+from gradientmail.runtime.join.joining import join
+from gradientmail.runtime.train.model import Model
+from gradientmail.runtime.train.trainer import Trainer
 from gradientmail.settings import Options, positive, whole
 
 
@@ -67,12 +68,12 @@ class Learner:
     @property
     def algorithm(self) -> DiLoCo:
         """The run's settings."""
-        return self._setup.algorithm or self._joined().node.context.algorithm
+        return self._setup.algorithm or self._joined().node.log.algorithm
 
     @property
     def progress(self) -> Progress:
         """The rounds, steps and samples that the run has committed, as far as this node knows."""
-        return self._trainer.desk.progress if self._trainer else self._progress
+        return self._trainer.node.log.state.progress if self._trainer else self._progress
 
     def start(self) -> None:
         """Join the run, or found it, and copy its newest commit into the model."""
@@ -82,16 +83,15 @@ class Learner:
         trainer = None
         try:
             node = drive(join(self._background, self._setup, model))
-            trainer = Trainer(self._background, node, model)
+            trainer = Trainer(self._background, node, model, self._signals.shield)
             drive(trainer.align())
         except BaseException:
             if trainer is not None:
-                drive(trainer.abandon())
+                drive(leaving.abandon(trainer))
             self._background.stop()
             raise
-        trainer.shield = self._signals.shield
         self._setup = dataclasses.replace(
-            self._setup, algorithm=self._setup.algorithm or node.context.algorithm
+            self._setup, algorithm=self._setup.algorithm or node.log.algorithm
         )
         self._trainer = trainer
 
@@ -143,7 +143,8 @@ class Learner:
         """Inside the block the model holds the committed weights, to evaluate or save them."""
         trainer = self._joined()
         self._trainer, self._unavailable = None, "is inside a committed() block"
-        self._progress, self._evaluating = trainer.desk.progress, True
+        self._progress = trainer.node.log.state.progress
+        self._evaluating = True
         try:
             with trainer.committed():
                 yield
@@ -204,10 +205,15 @@ class Learner:
             return
         trainer, self._trainer = self._joined(), None
         self._unavailable = "is closed. Make a new Session to join again"
-        hurry = functools.partial(trainer.give_up_after, self._setup.options.signal_timeout)
+        hurry = functools.partial(
+            leaving.give_up_after, trainer, self._setup.options.signal_timeout
+        )
         try:
             with self._signals.closing(hurry):
-                drive(trainer.abandon() if timeout is None else trainer.leave(timeout))
+                if timeout is None:
+                    drive(leaving.abandon(trainer))
+                else:
+                    drive(leaving.leave(trainer, timeout))
         finally:
-            self._progress = trainer.desk.progress
+            self._progress = trainer.node.log.state.progress
             self._background.stop()

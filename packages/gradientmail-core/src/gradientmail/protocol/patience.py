@@ -30,7 +30,7 @@ class PatientMailbox(Mailbox):
         deadline: float,
         emit: Callable[[Event], None] = lambda event: None,
     ) -> None:
-        self.deadline = deadline
+        self._deadline = deadline
         self._inner, self._clock, self._emit = inner, clock, emit
         self._down_since: float | None = None
         self._answered_at = clock.now()
@@ -39,6 +39,10 @@ class PatientMailbox(Mailbox):
     @property
     def url(self) -> str:
         return self._inner.url
+
+    def allow(self, deadline: float) -> None:
+        """Set a new deadline, for the requests that are under way too."""
+        self._deadline = deadline
 
     async def get(self, key: str, limit: int | None = None, expected: int = 0) -> Data | None:
         """See ``Mailbox.get``. A download gets time for its ``expected`` bytes."""
@@ -66,7 +70,7 @@ class PatientMailbox(Mailbox):
         while not await self.create(key, data):
             if (stored := await self.get(key, limit)) is not None:
                 return stored
-            if (waited := waited + 0.1) > self.deadline:
+            if (waited := waited + 0.1) > self._deadline:
                 raise MailboxUnavailableError(
                     f"{self.url} refuses to create {key!r}, yet lacks it."
                 )
@@ -81,7 +85,7 @@ class PatientMailbox(Mailbox):
         try:
             while True:
                 attempts.append(asyncio.create_task(request()))
-                allowed, since = min(timeout, self.deadline + transfer - waited), self._clock.now()
+                allowed, since = min(timeout, self._deadline + transfer - waited), self._clock.now()
                 await asyncio.wait(attempts, timeout=allowed, return_when=asyncio.FIRST_COMPLETED)
                 # Capped, so that the time for which this process was suspended does not count.
                 waited += min(self._clock.now() - since, allowed)
@@ -100,7 +104,7 @@ class PatientMailbox(Mailbox):
                     await self._clock.sleep(pause)
                     waited, pause = waited + pause, min(2 * pause, _LONGEST_PAUSE)
                 self._failed(
-                    problem, waited, waited >= self.deadline + (0 if finished else transfer)
+                    problem, waited, waited >= self._deadline + (0 if finished else transfer)
                 )
         finally:
             for attempt in attempts:

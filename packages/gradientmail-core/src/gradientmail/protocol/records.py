@@ -6,6 +6,7 @@ from typing import Annotated, Literal, TypeAlias
 
 from msgspec import Meta, Struct
 
+from gradientmail.algorithms.outer import OuterStep
 from gradientmail.protocol import keys
 from gradientmail.protocol.sealing import Document
 
@@ -97,14 +98,6 @@ class Spent(_Listed, frozen=True, kw_only=True):
     """This process's deltas up to ``sequence`` are settled. All have expired after ``until``."""
 
     until: Count
-
-
-class OuterStep(Struct, frozen=True, kw_only=True):
-    """The outer optimizer that replays an update. State that it does not use stays as it is."""
-
-    optimizer: str
-    lr: float
-    momentum: float
 
 
 class Update(Struct, frozen=True, kw_only=True):

@@ -8,7 +8,7 @@ from typing import Self
 import numpy as np
 import xxhash
 
-from gradientmail.algorithms.outer import optimizer_named
+from gradientmail.algorithms.outer import OuterStep, optimizer_named
 from gradientmail.backends import Backend
 from gradientmail.codecs import BLOCK
 from gradientmail.errors import CorruptObjectError
@@ -16,7 +16,7 @@ from gradientmail.limits import MAX_SLOTS
 from gradientmail.protocol import keys
 from gradientmail.protocol.layout import Layout
 from gradientmail.protocol.payload import Buffers, PartReader, Payload, stored_buffers
-from gradientmail.protocol.records import OuterStep, Version
+from gradientmail.protocol.records import Version
 from gradientmail.protocol.sealing import Part, raw_bytes
 from gradientmail.serialization import Floats, TensorBytes
 

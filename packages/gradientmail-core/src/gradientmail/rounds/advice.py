@@ -1,8 +1,24 @@
-"""Settings that would fit a slow link."""
+"""When a link is too slow for a run, and the settings that would fit it."""
 
 import math
 
 from gradientmail.codecs import codec_named
+
+# Deltas that a learner may have on their way at once. More would only cost memory and delay
+# each other. They share the link, so each takes this many times what it would alone.
+UPLOADS = 2
+
+
+def overload(seconds: float, gap: float) -> float | None:
+    """How many times too slow a link is, or None if it keeps up.
+
+    Args:
+        seconds: What one transfer takes when it has the link to itself.
+        gap: The seconds between rounds, or 0 if they are not known.
+    """
+    if gap and seconds > max(gap, 1.0):
+        return seconds / gap
+    return None
 
 
 def advise(codec: str, sync_every: int, overload: float) -> str:

@@ -3,9 +3,23 @@
 import bisect
 from collections.abc import Iterable, Sequence
 
+from gradientmail.algorithms import DiLoCo
+from gradientmail.codecs import codec_named
+
 _LONGEST_PERIOD = 24
 # What a keyframe's requests are worth in bytes. Tiny models need no more than the fewest keyframes.
 _OVERHEAD = 1 << 16
+
+
+def keyframe_bytes(algorithm: DiLoCo, values: int) -> int:
+    """The size of a keyframe of so many trainable values, with the outer optimizer's state."""
+    return 4 * values * (1 + algorithm.optimizer().slots)
+
+
+def update_bytes(algorithm: DiLoCo, values: int) -> float:
+    """The rough size of an update of so many values."""
+    codec = codec_named(algorithm.codec)
+    return values * codec_named(codec.update_codec or codec.name).bits / 8
 
 
 def keyframe_period(keyframe_bytes: float, update_bytes: float) -> int:

@@ -12,11 +12,12 @@ from gradientmail.errors import GradientMailError
 from gradientmail.events import Event
 from gradientmail.mailbox import Mailbox
 from gradientmail.protocol.replica import Replica
-from gradientmail.runtime.context import Setup
-from gradientmail.runtime.joining import join
-from gradientmail.runtime.model import Model
+from gradientmail.runtime import leaving
+from gradientmail.runtime.join.joining import join
+from gradientmail.runtime.member import Setup
 from gradientmail.runtime.node import Node
-from gradientmail.runtime.trainer import Trainer
+from gradientmail.runtime.train.model import Model
+from gradientmail.runtime.train.trainer import Trainer
 from gradientmail.settings import Options
 from gradientmail.testing.faults import Faults, FaultyMailbox
 from gradientmail.testing.simulation.loop import Process
@@ -108,7 +109,7 @@ class Life:
         model = Model(NumpyAdapter(self.arrays)) if self.machine.step_seconds else None
         try:
             node = self.node = await join(self.process, self._setup, model)
-            self.incarnation = node.context.incarnation
+            self.incarnation = node.member.incarnation
             if model is None:
                 while not self.leaving:
                     await node.wait(lambda: False, 1.0)
@@ -135,7 +136,7 @@ class Life:
                 await trainer.sync()
                 for replica in node.replicas.held.values():
                     self.on_replica(replica)
-        await trainer.leave(self.machine.options.close_timeout)
+        await leaving.leave(trainer, self.machine.options.close_timeout)
         self.closed = True
         for account in trainer.accounts:
             self.on_replica(account.anchor)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar, TypeVarTuple, cast
 
 from gradientmail.clock import Clock
-from gradientmail.runtime.joining import Host
+from gradientmail.runtime.host import Host
 
 T = TypeVar("T")
 Arguments = TypeVarTuple("Arguments")

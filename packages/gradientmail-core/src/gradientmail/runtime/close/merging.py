@@ -74,7 +74,9 @@ class Merger:
                 readers = await ahead
             finally:
                 abandon(ahead)
-                del ahead  # Or its error and this frame would keep each other, and the result.
+                # A failed task's traceback refers to this frame. Break the cycle, so that the
+                # merged array is freed at once.
+                del ahead
         return self._merged
 
     def buffers(self) -> Buffers:

@@ -3,35 +3,43 @@
 import contextlib
 from collections.abc import Mapping
 
-from gradientmail.codecs import codec_named
+from gradientmail.algorithms import DiLoCo
 from gradientmail.errors import CorruptObjectError
 from gradientmail.protocol import keys
 from gradientmail.protocol.replica import Replica
+from gradientmail.protocol.run import Run
 from gradientmail.protocol.sealing import seal
 from gradientmail.rounds import keeping
-from gradientmail.runtime.context import Context
-from gradientmail.runtime.log import Log
-from gradientmail.runtime.presence import Presence
-from gradientmail.runtime.sweeping import sweepable
+from gradientmail.runtime.follow.log import Log
+from gradientmail.runtime.follow.presence import Presence
+from gradientmail.runtime.follow.sweeping import sweepable
+from gradientmail.runtime.tasks import Tasks
 
 
-def keyframe_period(context: Context, fragment: int) -> int:
+def keyframe_period(run: Run, algorithm: DiLoCo, fragment: int) -> int:
     """The versions between a fragment's keyframes. Every node arrives at the same number."""
-    if period := context.run.manifest.retention.keyframe_every:
+    if period := run.manifest.retention.keyframe_every:
         return period
-    layout, codec = context.run.layouts[fragment], codec_named(context.algorithm.codec)
-    keyframe = 4 * layout.size * (1 + context.algorithm.optimizer().slots) + layout.buffer_bytes
-    update = layout.size * codec_named(codec.update_codec or codec.name).bits / 8
-    return keeping.keyframe_period(keyframe, update)
+    layout = run.layouts[fragment]
+    keyframe = keeping.keyframe_bytes(algorithm, layout.size) + layout.buffer_bytes
+    return keeping.keyframe_period(keyframe, keeping.update_bytes(algorithm, layout.size))
 
 
 class Keeper:
-    """Uploads the keyframes of the rounds that this node closed, and answers calls for help."""
+    """Uploads the keyframes of the rounds that this node closed, and answers calls for help.
+
+    Args:
+        held: By fragment, the newest version that this node has.
+    """
 
     def __init__(
-        self, context: Context, log: Log, presence: Presence, held: Mapping[int, Replica]
+        self, run: Run, tasks: Tasks, log: Log, presence: Presence, held: Mapping[int, Replica]
     ) -> None:
-        self._context, self._log, self._presence, self._held = context, log, presence, held
+        self._run = run
+        self._tasks = tasks
+        self._log = log
+        self._presence = presence
+        self._held = held
         self._queue: dict[int, int] = {}
         self._busy = False
 
@@ -42,51 +50,50 @@ class Keeper:
 
     def start(self) -> None:
         """Begin both duties."""
-        self._context.spawn(self._write_keyframes())
-        self._context.spawn(self._repair())
+        self._tasks.spawn(self._write_keyframes())
+        self._tasks.spawn(self._repair())
 
     def consider(self, fragment: int, version: int) -> None:
         """Write a keyframe of a version that this node committed, if one is due."""
-        context = self._context
-        every = context.run.manifest.retention.checkpoint_every
-        period = keyframe_period(context, fragment)
-        due = keeping.keyframe_due(fragment, context.run.fragments, version, period)
+        every = self._run.manifest.retention.checkpoint_every
+        period = keyframe_period(self._run, self._log.algorithm, fragment)
+        due = keeping.keyframe_due(fragment, self._run.fragments, version, period)
         if due or (every and version % every == 0):
             self._queue[fragment] = version
-            context.pulse.notify()
+            self._tasks.notify()
 
     async def _write_keyframes(self) -> None:
-        context, run = self._context, self._context.run
-        while await context.pulse.until(self._ripe):
-            self._busy, fragment = True, self._ripe()[0]
+        run = self._run
+        while await self._tasks.until(self._ripe):
+            self._busy = True
+            fragment = self._ripe()[0]
             del self._queue[fragment]
             # If the upload had to wait and the fragment has moved on, the newer version serves.
             await self._upload(self._held[fragment])
             # If the head's record is unreadable, nothing's age is known.
             with contextlib.suppress(CorruptObjectError):
                 seconds = run.manifest.retention.seconds
-                doomed = await sweepable(run, self._log, fragment, context.desk.head, seconds)
+                doomed = await sweepable(run, self._log, fragment, self._log.head, seconds)
                 await run.mailbox.delete([entry.key for entry in doomed])
             self._busy = False
-            context.pulse.notify()
+            self._tasks.notify()
 
     def _ripe(self) -> list[int]:
         return [index for index, due in self._queue.items() if self._held[index].version >= due]
 
     async def _upload(self, replica: Replica) -> None:
-        await self._context.run.upload(replica.theta.key, replica.keyframe())
+        await self._run.upload(replica.theta.key, replica.keyframe())
 
     async def _repair(self) -> None:
-        context, presence = self._context, self._presence
-        while await context.pulse.until(lambda: presence.requests):
-            requests, presence.requests = presence.requests, []
-            for request in requests:
+        while await self._tasks.until(lambda: self._presence.requests):
+            for request in self._presence.take_requests():
                 if await self._supply(request):
-                    await context.run.mailbox.delete([str(request)])
-                    presence.requests = []
+                    await self._run.mailbox.delete([str(request)])
+                    # A listing that came meanwhile would still show the request.
+                    self._presence.take_requests()
 
     async def _supply(self, request: keys.RequestKey) -> bool:
-        run = self._context.run
+        run = self._run
         if request.kind == "keyframe":
             replica = self._held.get(fragment := request.round % run.fragments)
             if replica is None or run.round_of(fragment, replica.version) < request.round:

@@ -1,37 +1,16 @@
 """From a setup to a running node."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Coroutine
-from typing import Any, TypeVar
-
 from gradientmail.algorithms import DiLoCo
 from gradientmail.events import RunStarted
 from gradientmail.preflight import record, storage
 from gradientmail.protocol.patience import PatientMailbox
 from gradientmail.protocol.replica import Replica
 from gradientmail.protocol.run import Run, no_run
-from gradientmail.runtime import admission, vetting
-from gradientmail.runtime.context import Context, Setup
-from gradientmail.runtime.model import Model
+from gradientmail.runtime.host import Host
+from gradientmail.runtime.join import admission, vetting
+from gradientmail.runtime.member import Member, Setup
 from gradientmail.runtime.node import Node
-
-T = TypeVar("T")
-
-
-class Host(ABC):
-    """The event loop that a node lives on, as seen from the training thread.
-
-    The trainer's waits are coroutines that await only ``call``. A real host blocks the thread
-    there, and a simulated one suspends, so both run the same code.
-    """
-
-    @abstractmethod
-    def post(self, callback: Callable[[], object]) -> None:
-        """Run ``callback`` on the loop, soon."""
-
-    @abstractmethod
-    async def call(self, work: Coroutine[Any, Any, T]) -> T:
-        """Run ``work`` on the loop, and give its result."""
+from gradientmail.runtime.train.model import Model
 
 
 async def join(host: Host, setup: Setup, model: Model | None) -> Node:
@@ -75,7 +54,19 @@ async def _check(host: Host, setup: Setup, model: Model | None, run: Run) -> Non
 async def _start(setup: Setup, run: Run, model: Model | None, founding: list[Replica]) -> Node:
     framework = model.adapter.framework if model else "none"
     incarnation = await admission.claim(run, setup.learner, framework)
-    node = Node(Context(setup, run, incarnation, model.specs if model else None), framework)
+    member = Member(
+        run=run,
+        learner=setup.learner,
+        incarnation=incarnation,
+        framework=framework,
+        specs=model.specs if model else None,
+        options=setup.options,
+        clock=setup.clock,
+        emit=setup.emit,
+        backend=setup.backend,
+        exact_backend=setup.exact_backend,
+    )
+    node = Node(member, setup.poll_interval)
     try:
         await node.start(founding)
     except BaseException:

@@ -1,19 +1,23 @@
 """Keeping each fragment's replica at the head of the log."""
 
 import asyncio
-from contextlib import AbstractAsyncContextManager, nullcontext
 
 from gradientmail.errors import CorruptObjectError
 from gradientmail.events import DamageFound
 from gradientmail.protocol import keys
 from gradientmail.protocol.replica import Replica
+from gradientmail.rounds.pacing import Pacing
 from gradientmail.rounds.roster import REPAIR_LEASES
 from gradientmail.rounds.timing import Recent
-from gradientmail.runtime.context import Context
-from gradientmail.runtime.corrections import Correction, anchor_of
-from gradientmail.runtime.keeper import keyframe_period
-from gradientmail.runtime.log import Log
-from gradientmail.runtime.outbox import Outbox
+from gradientmail.runtime.follow.keeper import keyframe_period
+from gradientmail.runtime.follow.log import Log
+from gradientmail.runtime.handoff import Handoff
+from gradientmail.runtime.member import Member
+from gradientmail.runtime.room import Room
+from gradientmail.runtime.send.outbox import Outbox
+from gradientmail.runtime.tasks import Tasks
+from gradientmail.runtime.train.corrections import Correction, anchor_of
+from gradientmail.runtime.train.odometer import Odometer
 
 
 class Replicas:
@@ -21,16 +25,36 @@ class Replicas:
 
     Attributes:
         held: By fragment, the newest version that this node has.
-        lost: The fragments whose next version nobody has supplied, with the damage.
+        stuck: The fragments whose next version is out of reach.
+        lost: Those of them for which nobody has supplied one in time, with the damage.
     """
 
-    def __init__(self, context: Context, log: Log, outbox: Outbox) -> None:
+    def __init__(
+        self,
+        member: Member,
+        tasks: Tasks,
+        pacing: Pacing,
+        log: Log,
+        outbox: Outbox,
+        handoff: Handoff,
+        odometer: Odometer,
+        room: Room,
+    ) -> None:
         self.held: dict[int, Replica] = {}
+        self.stuck: set[int] = set()
         self.lost: dict[int, CorruptObjectError] = {}
-        self._context, self._log, self._outbox = context, log, outbox
+        self._member = member
+        self._run = member.run
+        self._tasks = tasks
+        self._pacing = pacing
+        self._log = log
+        self._outbox = outbox
+        self._handoff = handoff
+        self._odometer = odometer
+        self._room = room
         # A version in the making costs as much memory as the one it replaces. Large ones take
         # turns, and hide the latency behind their own parts. Small ones hide it behind each other.
-        self._at_once = 1 if context.large else 4
+        self._at_once = 1 if room.large else 4
         self._turns = asyncio.Semaphore(self._at_once)
         self._seconds = Recent()
         self._handed_over = False
@@ -38,69 +62,67 @@ class Replicas:
     def start(self, founding: list[Replica]) -> None:
         """Follow every fragment, from a keyframe or from the founder's own version 0."""
         self.held.update(enumerate(founding))
-        for fragment in range(self._context.run.fragments):
-            self._context.spawn(self._follow(fragment))
+        for fragment in range(self._run.fragments):
+            self._tasks.spawn(self._follow(fragment))
 
     def reached(self, fragment: int, head: int) -> bool:
         """Whether the fragment's replica holds every round up to ``head``."""
         replica = self.held.get(fragment)
-        return replica is not None and replica.version >= self._context.run.version_at(
-            fragment, head
-        )
+        return replica is not None and replica.version >= self._run.version_at(fragment, head)
 
     async def reach(self, head: int) -> None:
         """Wait until each replica holds the rounds up to ``head``, or all of them that it can."""
-        fragments = range(self._context.run.fragments)
-        await self._context.pulse.until(
+        fragments = range(self._run.fragments)
+        await self._tasks.until(
             lambda: all(self.reached(index, head) or index in self.lost for index in fragments)
         )
 
-    def hand_over(self) -> list[Replica]:
+    async def hand_over(self) -> list[Replica]:
         """The anchors for a trainer that copies the newest commit. Corrections start from them."""
         self._handed_over = True
         return [anchor_of(self.held[fragment]) for fragment in sorted(self.held)]
 
     async def _follow(self, fragment: int) -> None:
-        context = self._context
         while True:
-            await context.pulse.until(lambda: not self.reached(fragment, context.desk.head))
+            await self._tasks.until(lambda: not self.reached(fragment, self._log.head))
             try:
-                async with self._turns, self._room():
+                async with self._turns, self._room.for_replaying():
                     await self._adopt(await self._next(fragment))
                     await self._let_trainer_take(fragment)
             except _OutOfReach as failure:
                 await self._recover(fragment, failure.damage)
 
-    def _room(self) -> AbstractAsyncContextManager[None]:
-        return self._context.merging if self._context.cramped else nullcontext()
-
     async def _let_trainer_take(self, fragment: int) -> None:
         """Give a trainer that keeps up a step to free this correction, before making another."""
-        desk, before = self._context.desk, self._context.desk.released
-        if self._at_once == 1 and list(desk.corrections) == [fragment]:
-            seconds = min(2 * desk.step_seconds, self._context.expected_gap() / 2)
-            await self._context.pulse.until(lambda: desk.released > before, seconds)
+        before = self._handoff.released
+        if self._at_once == 1 and self._handoff.corrected == [fragment]:
+            seconds = min(2 * self._odometer.step_seconds, self._pacing.expected_gap() / 2)
+            await self._tasks.until(lambda: self._handoff.released > before, seconds)
 
     async def _next(self, fragment: int) -> Replica:
-        context, run = self._context, self._context.run
+        """A later version: the next one if the head is near, or else a keyframe if there is one."""
+        clock = self._member.clock
+        began = clock.now()
         held = self.held.get(fragment)
-        version, began = -1 if held is None else held.version, context.now()
-        newest = run.version_at(fragment, context.desk.head)
+        version = -1 if held is None else held.version
+        newest = self._run.version_at(fragment, self._log.head)
         try:
-            if held is not None and newest - version <= keyframe_period(context, fragment):
+            if held is not None and newest - version <= self._keyframe_period(fragment):
                 replica = await self._log.successor(held)
-                if fragment not in context.desk.stuck and newest - version > 2:
-                    self._seconds.add(context.now() - began)
+                if fragment not in self.stuck and newest - version > 2:
+                    self._seconds.add(clock.now() - began)
                     self._outbox.warn_of_overload(self._seconds.value / self._at_once)
                 return replica
-            damage: CorruptObjectError = run.no_keyframe(fragment)
+            damage: CorruptObjectError = self._run.no_keyframe(fragment)
         except CorruptObjectError as error:
-            held, damage = None, error
+            held = None
+            damage = error
         try:
             if jumped := await self._log.keyframe(fragment, version + 1, newest):
                 return jumped
         except CorruptObjectError as error:
-            damage = error if version < 0 else damage
+            if version < 0:
+                damage = error
         try:
             if held is not None:
                 return await self._log.successor(held)
@@ -109,34 +131,36 @@ class Replicas:
         raise _OutOfReach(damage)
 
     async def _adopt(self, replica: Replica) -> None:
-        context, desk, fragment = self._context, self._context.desk, replica.layout.index
+        fragment = replica.layout.index
         base = anchor_of(self.held[fragment]) if self._handed_over else None
         settlement = await self._outbox.settle(base, replica) if base else None
         self.held[fragment] = replica
         self.lost.pop(fragment, None)
-        desk.stuck.discard(fragment)
-        context.pulse.notify()
-        if base is not None and context.specs is not None:
+        self.stuck.discard(fragment)
+        self._tasks.notify()
+        if base is not None and (specs := self._member.specs) is not None:
             # A correction that the trainer has not taken is replaced. The arithmetic is then left
             # to the trainer, so that one that is busy elsewhere does not pile up arrays.
-            if untaken := desk.corrections.pop(fragment, None):
+            if untaken := self._handoff.take_correction(fragment):
                 settlement = settlement or untaken.settlement
                 correction = Correction(untaken.base, anchor_of(replica), settlement)
             else:
                 correction = Correction(base, anchor_of(replica), settlement)
-                correction = await asyncio.to_thread(correction.prepare, context.specs)
-            desk.corrections[fragment] = correction
-        context.alert()
+                correction = await asyncio.to_thread(correction.prepare, specs)
+            self._handoff.offer_correction(fragment, correction)
+        self._tasks.alert()
 
     async def _recover(self, fragment: int, damage: CorruptObjectError) -> None:
         """Ask for a keyframe until one comes: from a node that holds the version, or by a reset."""
-        context, run = self._context, self._context.run
+        run = self._run
+        lease_seconds = self._member.options.lease_seconds
         # The update may just have been swept, in a run that has moved on.
         await self._log.catch_up()
         held = self.held.get(fragment)
-        wanted = held.version + 1 if held else run.version_at(fragment, context.desk.head)
+        wanted = held.version + 1 if held else run.version_at(fragment, self._log.head)
         request = str(keys.RequestKey("keyframe", run.round_of(fragment, wanted)))
-        pause, waited = context.options.lease_seconds / 5, 0.0
+        pause = lease_seconds / 5
+        waited = 0.0
         while True:
             try:
                 async with self._turns:
@@ -144,18 +168,21 @@ class Replicas:
             except _OutOfReach:
                 pass
             if not waited:
-                context.desk.stuck.add(fragment)
-                context.emit(DamageFound(damage.key, damage.problem))
+                self.stuck.add(fragment)
+                self._member.emit(DamageFound(damage.key, damage.problem))
             # A keyframe weighs up to twice as many deltas as there are versions between two.
-            upload = context.standings.typical.upload * keyframe_period(context, fragment)
-            if waited > REPAIR_LEASES * context.options.lease_seconds + 2 * upload:
+            upload = self._pacing.standings.typical.upload * self._keyframe_period(fragment)
+            if waited > REPAIR_LEASES * lease_seconds + 2 * upload:
                 if held is None:
                     raise damage
                 self.lost[fragment] = damage
-            context.alert()
+            self._tasks.alert()
             await run.mailbox.put(request, b"")
-            await context.clock.sleep(pause)
+            await self._member.clock.sleep(pause)
             waited += pause
+
+    def _keyframe_period(self, fragment: int) -> int:
+        return keyframe_period(self._run, self._log.algorithm, fragment)
 
 
 class _OutOfReach(Exception):

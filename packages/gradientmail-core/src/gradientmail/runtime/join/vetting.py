@@ -5,7 +5,7 @@ import logging
 from gradientmail.errors import MismatchError
 from gradientmail.preflight import Preflight, PreflightError, Reference, check
 from gradientmail.protocol.run import Run
-from gradientmail.runtime.model import Model
+from gradientmail.runtime.train.model import Model
 
 
 def require_agreement(preflight: Preflight | None, run: Run) -> None:

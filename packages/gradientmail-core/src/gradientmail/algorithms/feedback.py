@@ -1,0 +1,47 @@
+"""Error feedback: what a lossy codec left out of one delta is added to the next.
+
+A learner keeps one ``Residual`` for each fragment::
+
+    sent = encode(decay * residual + work)        # to_send, for each delta
+    residual = decay * residual + work - sent     # after_commit, if a round merges it
+
+The residual moves only on a commit, so a delta that expires or is damaged leaves no trace in it.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import numpy as np
+
+from gradientmail.serialization import Floats
+
+# A flat array, as blocks with their spans.
+Blocks: TypeAlias = Iterable[tuple[slice, Floats]]
+
+
+@dataclass(frozen=True)
+class Residual:
+    """What has left a learner's weights without being sent. It starts as None, for zeros."""
+
+    values: Floats | None = None
+
+
+def to_send(residual: Residual, decay: float, work: Floats) -> Floats:
+    """The values to encode for a delta that holds ``work``."""
+    if residual.values is None or not decay:
+        return work
+    return residual.values * np.float32(decay) + work
+
+
+def after_commit(
+    residual: Residual, decay: float, size: int, work: Blocks, sent: Blocks
+) -> Residual:
+    """The next residual of ``size`` values. It takes over the memory of the one before."""
+    values = np.zeros(size, np.float32) if residual.values is None else residual.values
+    values *= np.float32(decay)
+    for span, block in work:
+        values[span] += block
+    for span, block in sent:
+        values[span] -= block
+    return Residual(values)

@@ -1,0 +1,1 @@
+"""Closing a round: gathering its deltas, merging them and committing the record."""

@@ -1,0 +1,184 @@
+"""Closing rounds: waiting for this node's turn, and committing a proposal."""
+
+import math
+
+from gradientmail.protocol.records import RoundRecord
+from gradientmail.protocol.replica import Replica
+from gradientmail.rounds import closing
+from gradientmail.rounds.pacing import Pacing
+from gradientmail.runtime.close.gathering import gather
+from gradientmail.runtime.close.inbox import Inbox
+from gradientmail.runtime.close.proposal import Proposal, propose, unchanged
+from gradientmail.runtime.follow.keeper import Keeper
+from gradientmail.runtime.follow.log import Log
+from gradientmail.runtime.follow.openings import Opening
+from gradientmail.runtime.follow.presence import Presence
+from gradientmail.runtime.follow.replicas import Replicas
+from gradientmail.runtime.member import Member
+from gradientmail.runtime.room import Room
+from gradientmail.runtime.send.deltas import Deltas
+from gradientmail.runtime.tasks import Tasks
+
+# Updates that a closer may hold before their commits.
+_AT_ONCE = 2
+
+
+class Closer:
+    """Stands by for every open round. Only creating the record decides one, so closers may race.
+
+    Attributes:
+        claimed: This node closes the rounds up to this one without waiting for its turn.
+    """
+
+    def __init__(
+        self,
+        member: Member,
+        tasks: Tasks,
+        pacing: Pacing,
+        log: Log,
+        presence: Presence,
+        deltas: Deltas,
+        replicas: Replicas,
+        keeper: Keeper,
+        room: Room,
+    ) -> None:
+        self.claimed = -1
+        self._member = member
+        self._run = member.run
+        self._clock = member.clock
+        self._tasks = tasks
+        self._pacing = pacing
+        self._log = log
+        self._presence = presence
+        self._deltas = deltas
+        self._replicas = replicas
+        self._keeper = keeper
+        self._room = room
+        self._closing: set[int] = set()
+
+    @property
+    def idle(self) -> bool:
+        """Whether nothing remains to do for the rounds that this node has committed."""
+        return all(round > self._log.head for round in self._closing)
+
+    def tend(self, round: int, opening: Opening) -> None:
+        """Close a round that has opened, should that fall to this node."""
+        self._tasks.spawn(self._tend(round, opening))
+
+    def claim(self, round: int) -> None:
+        """Close the rounds up to this one at once, whoever their markers name."""
+        self.claimed = round
+
+    async def _tend(self, round: int, opening: Opening) -> None:
+        try:
+            proposal = await self._tasks.unless(
+                lambda: self._log.head >= round, self._prepare(round, opening)
+            )
+            if proposal is not None:
+                await self._commit(proposal)
+        finally:
+            self._closing.discard(round)
+            self._tasks.notify()
+
+    async def _prepare(self, round: int, opening: Opening) -> Proposal | None:
+        replicas = self._replicas
+        fragments = self._run.fragments
+        fragment = round % fragments
+        tick = self._member.options.lease_seconds / 10
+        while (wait := self._wait_for_turn(round, opening)) > 0:
+            await self._tasks.until(lambda: round <= self.claimed, min(wait, tick))
+        self._closing.add(round)
+        await self._tasks.until(
+            lambda: replicas.reached(fragment, round - 1) or fragment in replicas.lost
+        )
+        earlier = await self._log.insist(round - fragments) if round >= fragments else None
+        replica = replicas.held[fragment]
+        proposal = unchanged(self._member, replica, round, earlier)
+        if replicas.reached(fragment, round - 1):
+            proposal = await self._merge(proposal, replica, opening, earlier)
+        else:
+            proposal = await self._reset(proposal, replica)
+        proposal = proposal.amended(seconds=self._clock.now() - opening.at)
+        await self._tasks.until(lambda: self._log.head >= round - 1)
+        if await self._was_decided(round, opening):
+            self._log.accept(await self._log.insist(round))
+            return None
+        return proposal
+
+    async def _merge(
+        self, blank: Proposal, replica: Replica, opening: Opening, earlier: RoundRecord | None
+    ) -> Proposal:
+        round = blank.record.round
+        algorithm = self._log.algorithm
+        if self._room.cramped:
+            await self._tasks.until(lambda: self._closing_before(round) == 0)
+        inbox = Inbox(self._member, algorithm, self._deltas, self._presence, round, earlier)
+        await gather(inbox, opening, self._member, self._tasks, self._pacing, self._presence)
+        # Each proposal holds its update until its turn in the log comes.
+        await self._tasks.until(lambda: self._closing_before(round) < _AT_ONCE)
+        return await propose(self._member, self._room, blank, replica, inbox)
+
+    def _closing_before(self, round: int) -> int:
+        return sum(other < round for other in self._closing)
+
+    def _wait_for_turn(self, round: int, opening: Opening) -> float:
+        """The seconds until this node should start on a round, if nobody has closed it by then."""
+        learner = self._member.learner
+        named = opening.marker.closer
+        if named == learner or round <= self.claimed:
+            return 0.0
+        roster = self._presence.roster
+        gone = roster.listed_at > opening.at and named not in roster.members
+        ahead = 0 if gone or named is None else 1
+        # Nobody is late with a round while the one before it is open.
+        waited = 0.0
+        if self._log.head == round - 1:
+            waited = self._clock.now() - max(opening.at, self._log.advanced_at)
+        patience = self._pacing.patience()
+        if ahead and waited < patience:
+            return patience - waited
+        ranking = closing.rank(round, roster, self._pacing.standings)
+        others = [name for name in ranking if name != named]
+        ahead += others.index(learner) if learner in others else len(others)
+        # The queue gets faster as it goes, so that a run of silent candidates cannot stall a round.
+        return math.log2(1 + ahead) * patience - waited
+
+    async def _was_decided(self, round: int, opening: Opening) -> bool:
+        """Whether the round has had a record, which may be gone. Filling that hole would fork."""
+        named = opening.marker.closer
+        punctual = self._clock.now() - opening.at < self._pacing.patience()
+        if punctual and named == self._member.learner:
+            return False
+        if await self._run.decided(round + 1):
+            return True
+        return await self._presence.anyone_has_read(round, named)
+
+    async def _reset(self, blank: Proposal, held: Replica) -> Proposal:
+        """Go back to the last version that can be rebuilt. Its keyframe must precede the record."""
+        replica = held.renumbered(blank.record.version)
+        await self._run.upload(replica.theta.key, replica.keyframe())
+        if held.version == 0:
+            return blank.amended(reset_to=0, steps=0, samples=0)
+        then = await self._log.insist(self._run.round_of(held.layout.index, held.version))
+        return blank.amended(reset_to=held.version, steps=then.steps, samples=then.samples)
+
+    async def _commit(self, proposal: Proposal) -> None:
+        log = self._log
+        round = proposal.record.round
+        if log.head >= round:
+            return
+        before = log.recent.get(round - 1) or self._run.manifest
+        record = proposal.amended(
+            previous=before.checksum, elapsed=log.elapsed(), time=self._clock.wall()
+        ).record
+        if proposal.payload:
+            log.keep_update(proposal.payload)
+        stored, won = await self._run.commit(record)
+        log.accept(stored)
+        if won:
+            self._keeper.consider(record.fragment, record.version)
+            await self._run.mailbox.delete(proposal.litter)
+        elif record.update:
+            log.drop_update(record.fragment)
+            layout = self._run.layouts[record.fragment]
+            await self._run.mailbox.delete(layout.keys(record.update.stem))

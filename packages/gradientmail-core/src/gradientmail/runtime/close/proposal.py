@@ -1,0 +1,206 @@
+"""Turning a round's deltas into an update and the record that would commit it."""
+
+import asyncio
+import dataclasses
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import msgspec
+
+from gradientmail.algorithms import Merge
+from gradientmail.algorithms.policy import RoundPlan, Work, plan_round
+from gradientmail.backends import Backend, NumpyBackend
+from gradientmail.codecs.base import blocks, norm
+from gradientmail.errors import CorruptObjectError, DivergedError
+from gradientmail.protocol import keys
+from gradientmail.protocol.concurrency import on_worker, together
+from gradientmail.protocol.payload import PartReader, Payload
+from gradientmail.protocol.records import Participant, RoundRecord, Update
+from gradientmail.protocol.replica import Replica
+from gradientmail.rounds import screening
+from gradientmail.runtime.close.inbox import Inbox
+from gradientmail.runtime.close.merging import Contribution, Merger, UnusableError
+from gradientmail.runtime.member import Member
+from gradientmail.runtime.room import Room
+from gradientmail.serialization import Floats
+
+
+@dataclass(frozen=True)
+class Proposal:
+    """A record that lacks only its place in the chain, its update, and what it makes needless."""
+
+    record: RoundRecord
+    payload: Payload | None = None
+    litter: Sequence[str] = ()
+
+    def amended(self, **fields: object) -> Self:
+        """The same proposal, with these fields of its record replaced."""
+        return dataclasses.replace(self, record=msgspec.structs.replace(self.record, **fields))
+
+
+def unchanged(
+    member: Member, replica: Replica, round: int, earlier: RoundRecord | None
+) -> Proposal:
+    """A round that merges nothing: it carries the bytes of ``replica`` and the tallies forward."""
+    fragment = replica.layout.index
+    version = member.run.version_at(fragment, round)
+    record = RoundRecord(
+        round=round,
+        fragment=fragment,
+        version=version,
+        digest=replica.digest,
+        closer=member.learner,
+        spent=screening.spend(earlier.spent if earlier else (), (), round),
+        scale=earlier.scale if earlier else 0.0,
+        steps=earlier.steps if earlier else 0,
+        samples=earlier.samples if earlier else 0,
+    )
+    return Proposal(record)
+
+
+async def propose(
+    member: Member, room: Room, blank: Proposal, replica: Replica, inbox: Inbox
+) -> Proposal:
+    """Merge what is sound in the inbox onto ``replica``, and upload the update."""
+    record = blank.record
+    payload = None
+    stem = keys.update(record.fragment, record.round, member.learner, member.incarnation)
+    exact = await _resolve_absolute(replica, inbox)
+    await _screen(replica, inbox, record.scale)
+    while deltas := [inbox.accepted[key] for key in sorted(inbox.accepted)]:
+        plan = plan_round([_work(delta) for delta in deltas], inbox.algorithm)
+        try:
+            async with room.for_merging():
+                update, payload = await _merge(
+                    member.backend, inbox.algorithm.merger, plan, replica, deltas, exact, stem
+                )
+        except UnusableError as error:
+            inbox.reject(error.contribution.key, error.reason, error.damaged)
+            continue
+        digesting = asyncio.to_thread(replica.next_digest, member.exact_backend, payload, plan.step)
+        digest, _ = await together(digesting, member.run.upload(stem, payload.parts))
+        record = msgspec.structs.replace(
+            record,
+            digest=digest,
+            update=update,
+            participants=tuple(
+                _participant(delta, weight, record.round)
+                for delta, weight in zip(deltas, plan.weights, strict=True)
+            ),
+            scale=screening.next_scale(record.scale, list(map(_rate, deltas))),
+            steps=record.steps + sum(delta.header.steps for delta in deltas),
+            samples=record.samples + sum(delta.header.samples for delta in deltas),
+        )
+        break
+    record = msgspec.structs.replace(
+        record,
+        rejected=tuple(inbox.rejected[key] for key in sorted(inbox.rejected)),
+        spent=screening.spend(record.spent, [*inbox.accepted, *inbox.rejected], record.round),
+    )
+    return Proposal(record, payload, inbox.litter())
+
+
+async def _resolve_absolute(replica: Replica, inbox: Inbox) -> dict[keys.DeltaKey, Floats]:
+    """Make ordinary deltas of those that hold weights, and return the weights."""
+    layout = replica.layout
+    backend = NumpyBackend()
+    found = {}
+
+    def subtract(delta: Contribution, readers: Sequence[PartReader]) -> Contribution:
+        sent = Payload(layout, "fp32", [reader.part for reader in readers], delta.key.stem)
+        weights = found[delta.key] = layout.empty()
+        for _, span, block in sent.blocks(backend):
+            weights[span] = block
+        difference = Payload.encode(backend, layout, "fp32", replica.weights - weights, {})
+        if not all(map(math.isfinite, norms := difference.norms(backend))):
+            raise CorruptObjectError(delta.first.key, "is not finite")
+
+        async def part(index: int) -> PartReader:
+            return difference.reader(index)
+
+        header = msgspec.structs.replace(delta.header, norms=norms)
+        return dataclasses.replace(delta, header=header, first=difference.reader(0), part=part)
+
+    for key, delta in list(inbox.accepted.items()):
+        if delta.header.absolute:
+            try:
+                rest = [await delta.part(index) for index in range(1, len(layout.parts))]
+                inbox.accepted[key] = await asyncio.to_thread(subtract, delta, [delta.first, *rest])
+            except CorruptObjectError as error:
+                inbox.reject(key, str(error), damaged=True)
+    return found
+
+
+async def _screen(replica: Replica, inbox: Inbox, scale: float) -> None:
+    """Reject what is out of scale and also outweighs the weights, as no warm-up's delta does."""
+    deltas = list(inbox.accepted.values())
+    backend = NumpyBackend()
+    if suspects := screening.suspects(list(map(_rate, deltas)), scale):
+        size = await asyncio.to_thread(norm, backend, blocks(backend, replica.weights))
+        for position, excess in suspects.items():
+            if deltas[position].norm > size:
+                reason = f"out of scale: its norm per step is {excess:.3g} times the usual"
+                inbox.reject(deltas[position].key, reason, damaged=False)
+
+
+def _work(delta: Contribution) -> Work:
+    header = delta.header
+    return Work(
+        steps=header.steps,
+        samples=header.samples,
+        codec=header.codec,
+        parting=header.parting,
+        cohort=header.cohort,
+        absolute=header.absolute,
+    )
+
+
+async def _merge(
+    backend: Backend,
+    merge: Merge,
+    plan: RoundPlan,
+    replica: Replica,
+    deltas: Sequence[Contribution],
+    exact: dict[keys.DeltaKey, Floats],
+    stem: str,
+) -> tuple[Update, Payload]:
+    """Carry out a plan, up to the encoded update."""
+    counted = [delta for delta, weight in zip(deltas, plan.weights, strict=True) if weight]
+    weights = [weight for weight in plan.weights if weight]
+    merger = Merger(backend, merge, replica.layout, counted, weights)
+    merged = await merger.run()
+    values = merged if plan.step else exact[deltas[0].key]
+
+    def encode() -> tuple[float, Payload]:
+        if not math.isfinite(length := norm(backend, blocks(backend, merged))):
+            raise DivergedError(f"The merge {merge.name!r} gave NaN or infinity.")
+        return length, Payload.encode(backend, replica.layout, plan.codec, values, merger.buffers())
+
+    length, payload = await on_worker(encode)
+    update = Update(stem=stem, codec=plan.codec, size=payload.size, norm=length, step=plan.step)
+    return update, dataclasses.replace(payload, stem=stem)
+
+
+def _rate(delta: Contribution) -> float:
+    return delta.norm / max(delta.header.steps, 1)
+
+
+def _participant(delta: Contribution, weight: float, round: int) -> Participant:
+    key = delta.key
+    header = delta.header
+    return Participant(
+        learner=key.learner,
+        incarnation=key.incarnation,
+        sequence=key.sequence,
+        steps=header.steps,
+        tokens=header.samples,
+        weight=weight,
+        norm=delta.norm,
+        size=delta.size,
+        loss=header.loss,
+        late=key.round < round,
+        parting=header.parting,
+        pace=header.pace,
+    )

@@ -1,0 +1,1 @@
+"""Keeping up with the run: its records, open rounds, replicas, leases and keyframes."""

@@ -1,0 +1,164 @@
+"""The records that this node has read, and what they say of the run."""
+
+from collections.abc import Callable
+
+from gradientmail.algorithms import DiLoCo
+from gradientmail.errors import CorruptObjectError
+from gradientmail.events import DamageFound, FragmentReset, RoundCommitted
+from gradientmail.protocol import keys
+from gradientmail.protocol.concurrency import each
+from gradientmail.protocol.history import History
+from gradientmail.protocol.layout import Layout
+from gradientmail.protocol.payload import Payload
+from gradientmail.protocol.records import RoundRecord, Update, mean_loss
+from gradientmail.protocol.state import RunState
+from gradientmail.rounds.roster import REPAIR_LEASES
+from gradientmail.runtime.member import Member
+from gradientmail.runtime.tasks import Tasks
+
+Listener = Callable[[RoundRecord], None]
+
+# A backlog of replays must not pile up the updates that this node made.
+_OWN_UPDATES = 2
+
+
+class Log(History):
+    """Applies records to the run's state, in order, and tells its listeners of each.
+
+    Attributes:
+        state: What the records so far say. It is replaced whole, so any thread may read it.
+        recent: The newest records, which spare requests and can mend the store.
+        advanced_at: When the head last moved.
+    """
+
+    def __init__(self, member: Member, tasks: Tasks) -> None:
+        super().__init__(member.run, member.exact_backend)
+        self.state = RunState.founded(member.run.manifest)
+        self.recent: dict[int, RoundRecord] = {}
+        self.advanced_at = member.clock.now()
+        self._member = member
+        self._clock = member.clock
+        self._tasks = tasks
+        self._listeners: list[Listener] = []
+        self._witnesses: list[Listener] = []
+        self._own_updates: dict[int, Payload] = {}
+        self._window = 64 + 4 * member.run.fragments
+        self._clock_offset = -member.clock.now()
+
+    @property
+    def head(self) -> int:
+        """The newest round that is decided."""
+        return self.state.head
+
+    @property
+    def algorithm(self) -> DiLoCo:
+        """The settings in force."""
+        return self.state.algorithm
+
+    def on_record(self, listener: Listener) -> None:
+        """Have ``listener`` called with every record that is applied."""
+        self._listeners.append(listener)
+
+    def on_news(self, listener: Listener) -> None:
+        """The same, but not with those that the node reads as it joins or jumps ahead."""
+        self._witnesses.append(listener)
+
+    async def start(self) -> None:
+        """Find the head."""
+        await self._jump(await self._run.head())
+
+    def elapsed(self) -> float:
+        """The run's clock: no record that this node has read is from its future."""
+        return max(self._clock.now() + self._clock_offset, 0.0)
+
+    async def record(self, round: int) -> RoundRecord:
+        return self.recent.get(round) or await super().record(round)
+
+    async def update(self, layout: Layout, update: Update) -> Payload:
+        own = self._own_updates.pop(layout.index, None)
+        if own and own.stem == update.stem:
+            return own
+        return await super().update(layout, update)
+
+    def keep_update(self, payload: Payload) -> None:
+        """Hold on to an update that this node made, which spares its download."""
+        if len(self._own_updates) < _OWN_UPDATES:
+            self._own_updates[payload.layout.index] = payload
+
+    def drop_update(self, fragment: int) -> None:
+        """Let go of an update that lost its round."""
+        self._own_updates.pop(fragment, None)
+
+    async def insist(self, round: int) -> RoundRecord:
+        """A decided round's record. If it is damaged, another node gets time to restore it."""
+        request = str(keys.RequestKey("record", round))
+        attempt = 0
+        while True:
+            try:
+                return await self.record(round)
+            except CorruptObjectError as error:
+                if attempt == 10 * REPAIR_LEASES:
+                    await self._run.mailbox.delete([request])
+                    raise
+                if attempt == 0:
+                    self._member.emit(DamageFound(error.key, error.problem))
+            if attempt % 10 == 0:
+                await self._run.mailbox.put(request, b"")
+            await self._clock.sleep(self._member.options.lease_seconds / 10)
+            attempt += 1
+
+    async def catch_up(self) -> None:
+        """Read the records that exist now, or only the last of them if they are many."""
+        known = self.head
+        head = await self._run.head(known)
+        if head - known > self._window:
+            await self._jump(head)
+        else:
+            for record in await each(self.insist, range(known + 1, head + 1), 8):
+                self.accept(record)
+
+    def accept(self, record: RoundRecord) -> None:
+        """Take in the record after the head. Any other is ignored."""
+        member = self._member
+        round = record.round
+        if round != self.head + 1:
+            return
+        before = self.recent[round - 1] if round else self._run.manifest
+        if record.previous != before.checksum:
+            raise CorruptObjectError(
+                keys.record(round - 1) if round else keys.MANIFEST,
+                "was replaced after this node read it, so the log no longer continues from it",
+            )
+        for entry in record.participants:
+            if entry.learner == member.learner and entry.incarnation > member.incarnation:
+                raise member.superseded()
+        for witness in self._witnesses:
+            witness(record)
+        self._apply(record)
+        member.emit(_committed(record))
+        if record.reset_to is not None:
+            member.emit(FragmentReset(round, record.fragment, record.reset_to))
+
+    async def _jump(self, head: int) -> None:
+        rounds = range(max(head + 1 - self._run.fragments, 0), head + 1)
+        records = await each(self.insist, rounds, 8)
+        if head > self.head:
+            self.recent.clear()
+            for record in records:
+                self._apply(record)
+
+    def _apply(self, record: RoundRecord) -> None:
+        self.recent[record.round] = record
+        self.recent.pop(record.round - self._window, None)
+        self.advanced_at = self._clock.now()
+        self._clock_offset = max(self._clock_offset, record.elapsed - self._clock.now())
+        self.state = self.state.apply(record)
+        for listener in self._listeners:
+            listener(record)
+        self._tasks.alert()
+
+
+def _committed(record: RoundRecord) -> RoundCommitted:
+    learners = tuple(entry.learner for entry in record.participants)
+    loss = mean_loss(record.participants)
+    return RoundCommitted(record.round, record.fragment, record.version, learners, loss)

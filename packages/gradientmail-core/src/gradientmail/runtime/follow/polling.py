@@ -1,0 +1,63 @@
+"""Looking for the next record, at the times when it is likely to be there."""
+
+from gradientmail.errors import CorruptObjectError
+from gradientmail.rounds.pacing import Pacing
+from gradientmail.rounds.timing import LONGEST_POLL
+from gradientmail.runtime.follow.log import Log
+from gradientmail.runtime.follow.openings import Openings
+from gradientmail.runtime.member import Member
+from gradientmail.runtime.tasks import Tasks
+
+# After more surprises in a row than this, the node searches for the head.
+_SURPRISES = 4
+
+
+class RecordPoller:
+    """Feeds the log with the records that other nodes commit."""
+
+    def __init__(
+        self, member: Member, tasks: Tasks, pacing: Pacing, log: Log, openings: Openings
+    ) -> None:
+        self._run = member.run
+        self._clock = member.clock
+        self._tasks = tasks
+        self._pacing = pacing
+        self._log = log
+        self._openings = openings
+
+    async def follow(self) -> None:
+        """Poll until the node stops."""
+        log = self._log
+        surprises = 0
+        looked_for = -1
+        while True:
+            round = log.head + 1
+            opening = self._openings.open.get(round)
+            hurried = surprises or (opening and opening.backlog and looked_for < round)
+            if not hurried and await self._overtaken_while_waiting(round):
+                continue
+            looked_for = round
+            try:
+                record = await self._run.record(round)
+            except CorruptObjectError:
+                record = await log.insist(round)
+            if record is not None:
+                log.accept(record)
+            overdue = opening is None or self._clock.now() - opening.at > self._pacing.patience()
+            if record is None and overdue and not surprises and await self._run.decided(round + 1):
+                # The record was there, and has been deleted.
+                await log.catch_up()
+            # A record that came without a marker, or after its time, hints at a backlog.
+            surprises = surprises + 1 if record and overdue else 0
+            if surprises > _SURPRISES:
+                await log.catch_up()
+                surprises = 0
+
+    async def _overtaken_while_waiting(self, round: int) -> bool:
+        """Wait until the record is worth a look. True if there is other news first."""
+        if (opening := self._openings.open.get(round)) is None:
+            # With no round open, looking is a mere safeguard against a marker that was swept.
+            return await self._tasks.until(lambda: self._openings.opened >= round, 4 * LONGEST_POLL)
+        now = self._clock.now()
+        delay = self._pacing.record_poll_delay(now - opening.at, now - self._log.advanced_at)
+        return await self._tasks.until(lambda: self._log.head >= round, delay)

@@ -1,0 +1,1 @@
+"""Getting into a run: the checks, founding it, and starting a node."""

@@ -1,0 +1,84 @@
+"""What is fixed about a node: what it is given, and who it is once it has joined."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from gradientmail.algorithms import DiLoCo
+from gradientmail.backends import Backend, NumpyBackend
+from gradientmail.clock import Clock, MonotonicClock
+from gradientmail.errors import SupersededError
+from gradientmail.events import Event
+from gradientmail.mailbox import Mailbox
+from gradientmail.preflight import Preflight
+from gradientmail.protocol.manifest import PART_SIZE
+from gradientmail.protocol.run import Run
+from gradientmail.runtime.train.corrections import Specs
+from gradientmail.settings import Options
+
+_logger = logging.getLogger("gradientmail")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Setup:
+    """What a node is given before it joins.
+
+    Attributes:
+        algorithm: None takes the run's.
+        poll_interval: None polls when something is expected.
+        backend: Runs the codecs and merges.
+        exact_backend: Runs the outer step, and is known to give NumPy's bytes.
+        part_size: For the manifest, should this node found the run.
+    """
+
+    mailbox: Mailbox
+    learner: str
+    algorithm: DiLoCo | None = None
+    options: Options = field(default_factory=Options)
+    poll_interval: float | None = None
+    on_event: Callable[[Event], None] | None = None
+    clock: Clock = field(default_factory=MonotonicClock)
+    backend: Backend = field(default_factory=NumpyBackend)
+    exact_backend: Backend = field(default_factory=NumpyBackend)
+    part_size: int = PART_SIZE
+    preflight: Preflight | None = None
+
+    def emit(self, event: Event) -> None:
+        """Log an event and pass it on. A failing callback is logged, and does not end the run."""
+        _logger.log(event.level, "%s", event)
+        if self.on_event is not None:
+            try:
+                self.on_event(event)
+            except (Exception, SystemExit):
+                _logger.exception("on_event failed on %r.", event)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Member:
+    """Who a node is, and in which run. None of it changes after joining.
+
+    Attributes:
+        incarnation: Tells this process from earlier ones under the same id.
+        framework: That of its model.
+        specs: Its model's tensors. None on a node that only closes rounds.
+        backend: Runs the codecs and merges.
+        exact_backend: Runs the outer step, and is known to give NumPy's bytes.
+    """
+
+    run: Run
+    learner: str
+    incarnation: int
+    framework: str
+    specs: Specs | None
+    options: Options
+    clock: Clock
+    emit: Callable[[Event], None]
+    backend: Backend
+    exact_backend: Backend
+
+    def superseded(self) -> SupersededError:
+        """The error for a node whose id has been taken over."""
+        return SupersededError(
+            f"Another process joined {self.run.mailbox.url} as {self.learner!r}, and takes this"
+            " one's place. Give each live process its own learner_id."
+        )

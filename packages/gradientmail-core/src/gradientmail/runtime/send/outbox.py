@@ -1,0 +1,214 @@
+"""A learner's deltas, from draft to settlement."""
+
+import asyncio
+import itertools
+import math
+
+import msgspec
+
+from gradientmail.algorithms.feedback import Residual
+from gradientmail.errors import DivergedError, GradientMailError
+from gradientmail.events import DeltaRejected, DeltaSent, FallingBehind
+from gradientmail.protocol import keys
+from gradientmail.protocol.records import Participant, Rejection
+from gradientmail.protocol.replica import Replica
+from gradientmail.protocol.sealing import Part
+from gradientmail.rounds.advice import UPLOADS, advise, overload
+from gradientmail.rounds.pacing import Pacing
+from gradientmail.rounds.roster import Roster
+from gradientmail.runtime.follow.log import Log
+from gradientmail.runtime.follow.openings import Openings
+from gradientmail.runtime.handoff import Draft, Handoff
+from gradientmail.runtime.member import Member
+from gradientmail.runtime.send.deltas import Delta, Deltas, State
+from gradientmail.runtime.send.encoding import encode, residual_after
+from gradientmail.runtime.tasks import Tasks
+from gradientmail.runtime.train.corrections import Settlement
+from gradientmail.runtime.train.odometer import Odometer
+
+# For how many of its fragment's rounds a delta may be merged, until a link proves to need more.
+_LIFETIME = 4
+_REJECTIONS = 3
+_ADVICE_SECONDS = 600
+
+
+class Outbox:
+    """Takes each delta from ``DRAFTED`` to ``SETTLED``. See ``deltas`` for the states."""
+
+    def __init__(
+        self,
+        member: Member,
+        tasks: Tasks,
+        pacing: Pacing,
+        roster: Roster,
+        log: Log,
+        openings: Openings,
+        deltas: Deltas,
+        handoff: Handoff,
+        odometer: Odometer,
+    ) -> None:
+        self._member = member
+        self._run = member.run
+        self._clock = member.clock
+        self._tasks = tasks
+        self._pacing = pacing
+        self._roster = roster
+        self._log = log
+        self._openings = openings
+        self._deltas = deltas
+        self._handoff = handoff
+        self._odometer = odometer
+        self._sequence = itertools.count()
+        self._residuals = [Residual()] * member.run.fragments
+        self._rejections = [0] * member.run.fragments
+        self._lifetimes = [_LIFETIME] * member.run.fragments
+        self._advised_at = -math.inf
+
+    def send(self, draft: Draft) -> None:
+        """Turn a draft into a delta, and keep that in the mailbox until it is settled."""
+        self._tasks.spawn(self._send([draft]))
+
+    async def lay_out_blank(self) -> None:
+        """Leave the trainer the array for its next draft."""
+        largest = max(self._run.layouts, key=lambda layout: layout.size)
+        self._handoff.offer_blank(await asyncio.to_thread(largest.pool.touched, largest.size))
+        self._tasks.alert()
+
+    async def settle(self, before: Replica, after: Replica) -> Settlement | None:
+        """What the rounds between two versions made of the fragment's delta, if anything."""
+        fragment = after.layout.index
+        if (delta := self._deltas.outstanding(fragment)) is None:
+            return None
+        first = max(self._run.round_of(fragment, before.version + 1), delta.key.round)
+        last = self._run.round_of(fragment, after.version)
+        for round in range(first, last + 1, self._run.fragments):
+            record = await self._log.insist(round)
+            if (outcome := record.outcome(delta.key)) is None:
+                continue
+            reset_to = (await self._log.insist(last)).reset_to
+            stored = self._deltas.state(fragment) is State.STORED
+            self._deltas.move(fragment, State.SETTLED)
+            if isinstance(outcome, Rejection):
+                return self._rejected(round, fragment, outcome)
+            if isinstance(outcome, Participant):
+                if reset_to is None or reset_to >= record.version:
+                    return await self._listed(round, delta)
+            elif not stored and not delta.header.absolute:
+                self._allow_more_time(fragment)
+            return Settlement(round)
+        return None
+
+    def warn_of_overload(self, seconds: float) -> None:
+        """Advise the user, now and then, if one transfer of ``seconds`` overloads the link."""
+        excess = overload(seconds, self._pacing.expected_gap())
+        if excess and self._clock.now() > self._advised_at + _ADVICE_SECONDS:
+            self._advised_at = self._clock.now()
+            algorithm = self._log.algorithm
+            self._member.emit(FallingBehind(advise(algorithm.codec, algorithm.sync_every, excess)))
+
+    async def _send(self, drafts: list[Draft]) -> None:
+        # The draft comes in a list, so that this frame does not keep its arrays alive.
+        fragment = drafts[0].anchor.layout.index
+        wanted_at = drafts[0].wanted_at
+        delta = await self._address(drafts.pop())
+        self._deltas.move(fragment, State.UPLOADING, delta)
+        self._tasks.spawn(self.lay_out_blank())
+        self._tasks.notify()
+        await self._tasks.unless(lambda: self._is_settled(delta), self._deliver(delta, wanted_at))
+
+    def _is_settled(self, delta: Delta) -> bool:
+        return self._deltas.outstanding(delta.key.fragment) is not delta
+
+    async def _address(self, draft: Draft) -> Delta:
+        """Encode a draft, and name the rounds that may merge it."""
+        member = self._member
+        run = self._run
+        fragment = draft.anchor.layout.index
+        cohort = len(self._roster.cohort(draft.begun) | {member.learner}) if draft.parting else 1
+        round = run.next_round(fragment, self._log.head)
+        # Subtracting and adding back does not give the same bytes, so a lone leaver sends weights.
+        # They mean nothing against another version, so they expire with this round.
+        absolute = draft.parting and cohort == 1
+        absolute &= round == run.round_of(fragment, draft.anchor.version + 1)
+        header, payload, work = await asyncio.to_thread(
+            encode,
+            member,
+            draft,
+            self._residuals[fragment],
+            codec_name=self._log.algorithm.codec,
+            cohort=cohort,
+            absolute=absolute,
+            pace=self._pacing.pace,
+        )
+        until = round
+        if not absolute:
+            round = run.next_round(fragment, self._log.head)
+            until = round + (self._lifetimes[fragment] - 1) * run.fragments
+        key = keys.DeltaKey(
+            member.learner, member.incarnation, next(self._sequence), fragment, round, until
+        )
+        return Delta(key, header, payload, work)
+
+    async def _deliver(self, delta: Delta, wanted_at: float) -> None:
+        key = delta.key
+        began = self._clock.now()
+        first, *rest = delta.payload.parts
+        parts = [Part(first.arrays, msgspec.json.encode(delta.header).decode()), *rest]
+        await self._run.upload(key.stem, parts)
+        seconds = self._clock.now() - began
+        # A learner notices a round only at its next step.
+        lag = self._odometer.step_seconds + self._clock.now() - wanted_at
+        self._pacing.saw_upload(seconds, lag)
+        if not self._is_settled(delta):
+            self._deltas.move(key.fragment, State.STORED, delta)
+        self._tasks.alert()
+        size = delta.payload.size
+        self._member.emit(DeltaSent(key.round, key.fragment, delta.header.steps, size, seconds))
+        self.warn_of_overload(self._pacing.upload / UPLOADS)
+        await self._keep_stored(key, parts)
+
+    async def _keep_stored(self, key: keys.DeltaKey, parts: list[Part]) -> None:
+        """Upload a delta again if it is deleted, or a quorum could wait for it for ever."""
+        run = self._run
+        while True:
+            head = self._log.head
+            await self._clock.sleep(2 * self._pacing.patience())
+            if self._openings.opened > head == self._log.head:
+                listed = await run.mailbox.list(keys.folder("deltas", key.fragment))
+                present = keys.part(key.stem, 0) in {entry.key for entry in listed}
+                if not present and head + 1 == run.next_round(key.fragment, head):
+                    await run.upload(key.stem, parts)
+
+    async def _listed(self, round: int, delta: Delta) -> Settlement:
+        fragment = delta.key.fragment
+        self._rejections[fragment] = 0
+        if delta.header.parting:
+            return Settlement(round, committed=True, keep=0.0)
+        if delta.work is not delta.payload:
+            self._residuals[fragment] = await asyncio.to_thread(
+                residual_after, self._residuals[fragment], delta.work, delta.payload
+            )
+        return Settlement.listed(round, self._log.algorithm, delta.work)
+
+    def _allow_more_time(self, fragment: int) -> None:
+        """A delta expired before its upload ended. The next one lives twice as long."""
+        self._lifetimes[fragment] *= 2
+        cycle = self._pacing.expected_gap() * self._run.fragments
+        self.warn_of_overload(cycle * self._lifetimes[fragment] / 4)
+
+    def _rejected(self, round: int, fragment: int, rejection: Rejection) -> Settlement:
+        self._member.emit(DeltaRejected(round, fragment, rejection.reason))
+        self._rejections[fragment] += 1
+        if self._rejections[fragment] >= _REJECTIONS:
+            problem = (
+                f"{_REJECTIONS} deltas in a row from {self._member.learner!r} were rejected, the"
+                f" last in round {round}: {rejection.reason!r}."
+            )
+            if rejection.damaged:
+                raise GradientMailError(f"{problem} Check this node's link and disk.")
+            raise DivergedError(f"{problem} Check its learning rate and data.")
+        if rejection.damaged:
+            return Settlement(round)
+        # Unless the weights go back to the commit, the bad work returns with every delta.
+        self._residuals[fragment] = Residual()
+        return Settlement(round, keep=0.0)
