@@ -4,20 +4,20 @@ Every function blocks, and also works inside a running event loop. Those that ta
 ``on_progress(task, done, total)``, on a background thread.
 """
 
-from gradientmail.inspection._audit import Audit, Problem
-from gradientmail.inspection._doctor import Check, Diagnosis, doctor
-from gradientmail.inspection._export import Export, export
-from gradientmail.inspection._fork import Fork, fork
-from gradientmail.inspection._gc import Collection, gc
-from gradientmail.inspection._learners import LearnerStatus
-from gradientmail.inspection._pins import CheckpointInfo, checkpoints, pin, unpin
-from gradientmail.inspection._planning import Link, Plan
-from gradientmail.inspection._preflight import preflight_reference
-from gradientmail.inspection._receipt import Receipt
-from gradientmail.inspection._report import Report, report
-from gradientmail.inspection._status import Status, status, watch
-from gradientmail.inspection._verify import verify
-from gradientmail.inspection._verify_file import verify_file
+from gradientmail.inspection._auditing.audit import Audit, Problem
+from gradientmail.inspection._auditing.receipt import Receipt
+from gradientmail.inspection._auditing.verify import verify
+from gradientmail.inspection._auditing.verify_file import verify_file
+from gradientmail.inspection._changing.export import Export, export
+from gradientmail.inspection._changing.fork import Fork, fork
+from gradientmail.inspection._changing.gc import Collection, gc
+from gradientmail.inspection._changing.pins import CheckpointInfo, checkpoints, pin, unpin
+from gradientmail.inspection._looking.doctor import Check, Diagnosis, doctor
+from gradientmail.inspection._looking.learners import LearnerStatus
+from gradientmail.inspection._looking.planning import Link, Plan
+from gradientmail.inspection._looking.preflight import preflight_reference
+from gradientmail.inspection._looking.report import Report, report
+from gradientmail.inspection._looking.status import Status, status, watch
 
 __all__ = [
     "Audit",

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 
 from gradientmail.display import counted, duration, size
-from gradientmail.inspection._learners import LearnerStatus
-from gradientmail.inspection._status import Status
+from gradientmail.inspection._looking.learners import LearnerStatus
+from gradientmail.inspection._looking.status import Status
 
 COLUMNS = ("learner", "framework", "state", "step", "uplink", "rounds", "committed", "loss")
 

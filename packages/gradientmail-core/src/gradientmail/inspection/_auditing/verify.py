@@ -5,10 +5,10 @@ from collections.abc import Iterator, Mapping
 
 from gradientmail.display import counted
 from gradientmail.errors import CorruptObjectError, RunNotFoundError
-from gradientmail.inspection._audit import Audit, Problem
+from gradientmail.inspection._auditing.audit import Audit, Problem
+from gradientmail.inspection._auditing.receipt import Fingerprint, issue, mapping_hash
+from gradientmail.inspection._auditing.replay import MISSING, Replay
 from gradientmail.inspection._objects import Kind, kind_of, list_all, stem_of
-from gradientmail.inspection._receipt import Fingerprint, issue, mapping_hash
-from gradientmail.inspection._replay import MISSING, Replay
 from gradientmail.inspection._work import Meter, OnProgress
 from gradientmail.learner.background import run_blocking
 from gradientmail.limits import MAX_SLOTS

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from gradientmail.display import as_text
-from gradientmail.inspection._timeline import Stretch
+from gradientmail.inspection._looking.timeline import Stretch
 
 _WIDTH, _HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 560, 200, 58, 16, 8, 22
 _WIDE, _NAMES, _ROW, _LONGEST_NAME = 1160, 170, 20, 22

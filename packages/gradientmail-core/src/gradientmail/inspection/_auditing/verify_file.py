@@ -10,9 +10,17 @@ from typing import BinaryIO
 import msgspec
 
 from gradientmail.errors import ConfigurationError, RunNotFoundError
-from gradientmail.inspection._audit import Audit, Problem
-from gradientmail.inspection._export import RECEIPT, SEAL, TENSORS
-from gradientmail.inspection._receipt import Fingerprint, Receipt, issue, mapping_hash, tensor_hash
+from gradientmail.inspection._auditing.audit import Audit, Problem
+from gradientmail.inspection._auditing.receipt import (
+    RECEIPT,
+    SEAL,
+    TENSORS,
+    Fingerprint,
+    Receipt,
+    issue,
+    mapping_hash,
+    tensor_hash,
+)
 from gradientmail.inspection._work import FilePath, Meter, OnProgress
 from gradientmail.learner.background import run_blocking
 from gradientmail.loading import open_run

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from gradientmail import plugins
 from gradientmail.display import duration, size
 from gradientmail.errors import ConfigurationError, GradientMailError, MailboxError
-from gradientmail.inspection._planning import Link, Plan, plans
+from gradientmail.inspection._looking.planning import Link, Plan, plans
 from gradientmail.inspection._work import Meter, OnProgress
 from gradientmail.learner.background import run_blocking
 from gradientmail.limits import MAX_LEARNERS, MAX_NOTE_BYTES, MAX_PARAMETERS

@@ -6,7 +6,7 @@ from itertools import pairwise
 
 from gradientmail.display import counted, duration
 from gradientmail.errors import MissingPluginError
-from gradientmail.inspection._learners import LearnerStatus, Sighting
+from gradientmail.inspection._looking.learners import LearnerStatus, Sighting
 from gradientmail.protocol.records import RoundRecord
 from gradientmail.protocol.run import Run
 from gradientmail.rounds.advice import UPLOADS, advise, overload

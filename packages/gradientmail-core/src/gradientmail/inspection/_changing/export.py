@@ -9,7 +9,15 @@ from typing import BinaryIO
 
 import msgspec
 
-from gradientmail.inspection._receipt import Fingerprint, Receipt, issue, mapping_hash
+from gradientmail.inspection._auditing.receipt import (
+    RECEIPT,
+    SEAL,
+    TENSORS,
+    Fingerprint,
+    Receipt,
+    issue,
+    mapping_hash,
+)
 from gradientmail.inspection._work import FilePath, Meter, OnProgress, at_round, replacing
 from gradientmail.learner.background import run_blocking
 from gradientmail.loading import open_run
@@ -20,9 +28,6 @@ from gradientmail.protocol.replica import Replica
 from gradientmail.protocol.run import Run
 from gradientmail.protocol.sealing import Slot, raw_bytes
 from gradientmail.serialization import DTYPES
-
-# Entries of the file's metadata. The seal is the hash of all the others.
-RECEIPT, TENSORS, SEAL = "gradientmail.receipt", "gradientmail.tensors", "gradientmail.seal"
 
 _BLANK = "0" * 64
 

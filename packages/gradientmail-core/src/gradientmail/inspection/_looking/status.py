@@ -10,8 +10,8 @@ from typing import Any, Literal
 import msgspec
 
 from gradientmail.errors import CorruptObjectError
-from gradientmail.inspection import _warnings
-from gradientmail.inspection._learners import LearnerStatus, Sighting, describe
+from gradientmail.inspection._looking import advisories
+from gradientmail.inspection._looking.learners import LearnerStatus, Sighting, describe
 from gradientmail.learner.background import run_blocking
 from gradientmail.loading import open_run
 from gradientmail.mailbox import Location
@@ -101,14 +101,14 @@ class Observer:
         run, seen = self._run, await self._leases()
         head, damage = await self._read_records()
         records = [self._records[round] for round in sorted(self._records)]
-        cycle, gap = records[-run.fragments :], _warnings.round_seconds(records)
+        cycle, gap = records[-run.fragments :], advisories.round_seconds(records)
         quiet = max(time.time() - (records[-1].time if records else run.manifest.time), 0.0)
         if self._advanced_at is not None:
             quiet = time.monotonic() - self._advanced_at
         learners, interval = await self._learners(seen, records), _interval(records)
-        warnings = [*damage, *_warnings.about_the_run(run, records, seen, quiet, interval)]
+        warnings = [*damage, *advisories.about_the_run(run, records, seen, quiet, interval)]
         for one in learners:
-            warnings += _warnings.about_a_learner(run, records, one, seen.get(one.learner))
+            warnings += advisories.about_a_learner(run, records, one, seen.get(one.learner))
         live = {one.lease.state for one in seen.values() if one.fresh}
         return Status(
             url=run.mailbox.url,

@@ -18,6 +18,9 @@ from gradientmail.protocol.run import Run
 from gradientmail.protocol.sealing import raw_bytes
 from gradientmail.serialization import DTYPES
 
+# Entries of an export's metadata. The seal is the hash of all the others.
+RECEIPT, TENSORS, SEAL = "gradientmail.receipt", "gradientmail.tensors", "gradientmail.seal"
+
 
 @dataclass(frozen=True, kw_only=True)
 class Receipt:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from gradientmail.inspection._receipt import Receipt
+from gradientmail.inspection._auditing.receipt import Receipt
 
 
 @dataclass(frozen=True, order=True)

@@ -7,9 +7,9 @@ from pathlib import Path
 
 from gradientmail.display import counted, size
 from gradientmail.inspection import tables
-from gradientmail.inspection._charts import Line, lines, participation, text
-from gradientmail.inspection._status import Observer, Status
-from gradientmail.inspection._timeline import Timeline, read_timeline
+from gradientmail.inspection._looking.charts import Line, lines, participation, text
+from gradientmail.inspection._looking.status import Observer, Status
+from gradientmail.inspection._looking.timeline import Timeline, read_timeline
 from gradientmail.inspection._work import FilePath, OnProgress, replacing
 from gradientmail.learner.background import run_blocking
 from gradientmail.loading import open_run

@@ -1,0 +1,1 @@
+"""Proving that a run or an exported file is whole: verify, and receipts."""

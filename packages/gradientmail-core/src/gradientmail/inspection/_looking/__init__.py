@@ -1,0 +1,1 @@
+"""Looking at a run or a store: status, report and doctor."""
