@@ -1,12 +1,8 @@
 """Telling a run's own objects from whatever else lies in its mailbox."""
 
-import asyncio
 import re
-from collections.abc import Sequence
 from typing import Literal, TypeAlias
 
-from gradientmail.errors import MailboxUnavailableError
-from gradientmail.mailbox import Entry, Mailbox
 from gradientmail.protocol import keys
 from gradientmail.protocol.run import Run
 
@@ -22,9 +18,6 @@ Kind: TypeAlias = Literal[
     "claim",
     "sign",
 ]
-
-_ATTEMPTS = 5
-_LISTING_SECONDS = 1800
 
 
 def stem_of(key: str) -> str:
@@ -58,20 +51,3 @@ def kind_of(run: Run, key: str) -> Kind | None:
         keys.trim(number): "sign",
     }
     return exact.get(key)
-
-
-async def list_all(store: Mailbox, prefix: str = "") -> Sequence[Entry]:
-    """A listing that may run to hundreds of pages, which no node's deadline allows for."""
-    for attempts_left in reversed(range(_ATTEMPTS)):
-        try:
-            async with asyncio.timeout(_LISTING_SECONDS):
-                return await store.list(prefix)
-        except MailboxUnavailableError:
-            if not attempts_left:
-                raise
-            await asyncio.sleep(0.5)
-        except TimeoutError:
-            break
-    raise MailboxUnavailableError(
-        f"Listing {store.url} took more than {_LISTING_SECONDS} s. Try from a faster link."
-    )

@@ -1,11 +1,11 @@
 """Checkpoints, the rounds whose model a sweep leaves within reach, and what else is in reach."""
 
-import contextlib
 import re
 from dataclasses import dataclass
 
 from gradientmail.errors import CorruptObjectError, MissingObjectError, RunNotFoundError
 from gradientmail.protocol import keys
+from gradientmail.protocol.floors import furthest_floor
 from gradientmail.protocol.history import History
 from gradientmail.protocol.replica import Replica
 from gradientmail.protocol.run import Run
@@ -54,26 +54,6 @@ async def resolve(run: Run, round: int | str, head: int) -> int:
     return round
 
 
-async def sweep_floor(run: Run, history: History, fragment: int, head: int) -> int | None:
-    """The version of the keyframe past which no sweep can have gone, or None if that is lost."""
-
-    async def old_enough(version: int) -> bool:
-        with contextlib.suppress(CorruptObjectError):
-            then = await history.record(run.round_of(fragment, version))
-            horizon = (await history.record(head)).elapsed - run.manifest.retention.seconds
-            return then.elapsed <= horizon
-        return True
-
-    listed = {theta.version for theta in await run.keyframes(fragment)}
-    listed = {version for version in listed if version <= run.version_at(fragment, head)}
-    trims = [keys.ordinal(entry.key) for entry in await run.mailbox.list(keys.TRIMS)]
-    trimmed = run.version_at(fragment, max((at for at in trims if at is not None), default=-1))
-    for newer, version in enumerate(sorted(listed, reverse=True)):
-        if version <= trimmed or (newer and await old_enough(version)):
-            return version
-    return None
-
-
 async def replica_at(run: Run, fragment: int, round: int) -> Replica:
     """A fragment as it was after a committed round.
 
@@ -90,7 +70,7 @@ async def replica_at(run: Run, fragment: int, round: int) -> Replica:
     except MissingObjectError as error:
         damage = error
     head = await run.head(round)
-    floors = [await sweep_floor(run, history, index, head) for index in range(run.fragments)]
+    floors = [await furthest_floor(run, history, index, head) for index in range(run.fragments)]
     if version >= (floors[fragment] or 0):
         raise damage
     first = max(0, *(run.round_of(index, floor or 0) for index, floor in enumerate(floors)))

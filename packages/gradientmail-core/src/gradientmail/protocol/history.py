@@ -35,6 +35,10 @@ class History:
             return Version(fragment, 0, self._run.manifest.digests[fragment])
         return (await self.record(self._run.round_of(fragment, version))).theta
 
+    async def committed(self, theta: Version) -> bool:
+        """Whether a keyframe is the log's. A founder or a reset that lost a race leaves others."""
+        return theta == await self.theta(theta.fragment, theta.version)
+
     async def successor(self, replica: Replica) -> Replica:
         """The version after ``replica``, which must be committed."""
         round = self._run.round_of(replica.layout.index, replica.version + 1)
@@ -61,7 +65,7 @@ class History:
         for theta in await self._run.keyframes(fragment):
             try:
                 in_range = oldest <= theta.version <= newest
-                if in_range and theta == await self.theta(fragment, theta.version):
+                if in_range and await self.committed(theta):
                     return await self._run.keyframe(theta)
             except CorruptObjectError as error:
                 damage = damage or error

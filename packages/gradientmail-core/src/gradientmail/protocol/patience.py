@@ -18,6 +18,7 @@ _FIRST_TIMEOUT = 5.0
 _SECONDS_PER_BYTE = 1 / 32_000
 _LARGE = 1 << 16
 _LONGEST_PAUSE = 2.0
+_LISTING_SECONDS = 1800.0
 
 
 class PatientMailbox(Mailbox):
@@ -61,6 +62,10 @@ class PatientMailbox(Mailbox):
     async def list(self, prefix: str = "", limit: int | None = None) -> Sequence[Entry]:
         return await self._ask(functools.partial(self._inner.list, prefix, limit))
 
+    async def list_all(self, prefix: str = "") -> Sequence[Entry]:
+        """A listing that may run to hundreds of pages, which the deadline does not allow for."""
+        return await self._ask(functools.partial(self._inner.list, prefix), free=_LISTING_SECONDS)
+
     async def decide(self, key: str, data: bytes, limit: int) -> Data:
         """Try to create ``key``, and return what it then holds, whoever wrote it.
 
@@ -77,8 +82,13 @@ class PatientMailbox(Mailbox):
             await self._clock.sleep(0.1)
         return data
 
-    async def _ask(self, request: Callable[[], Coroutine[Any, Any, T]], size: int = 0) -> T:
-        """An attempt that takes too long is joined by another, not ended: it may be progressing."""
+    async def _ask(
+        self, request: Callable[[], Coroutine[Any, Any, T]], size: int = 0, free: float = 0.0
+    ) -> T:
+        """An attempt that takes too long is joined by another, not ended: it may be progressing.
+
+        The first ``free`` seconds of each attempt do not count towards the deadline.
+        """
         transfer, began = size * self._seconds_per_byte, self._clock.now()
         timeout, pause, waited = _FIRST_TIMEOUT + transfer, 0.05, 0.0
         attempts: list[asyncio.Task[T]] = []
@@ -86,11 +96,13 @@ class PatientMailbox(Mailbox):
             while True:
                 attempts.append(asyncio.create_task(request()))
                 allowed, since = min(timeout, self._deadline + transfer - waited), self._clock.now()
-                await asyncio.wait(attempts, timeout=allowed, return_when=asyncio.FIRST_COMPLETED)
+                await asyncio.wait(
+                    attempts, timeout=free + allowed, return_when=asyncio.FIRST_COMPLETED
+                )
                 # Capped, so that the time for which this process was suspended does not count.
-                waited += min(self._clock.now() - since, allowed)
+                waited += min(max(self._clock.now() - since - free, 0.0), allowed)
                 if (finished := next((task for task in attempts if task.done()), None)) is None:
-                    problem = f"No answer came in {allowed:.0f} s."
+                    problem = f"No answer came in {free + allowed:.0f} s."
                     timeout = min(2 * timeout, 4 * (_FIRST_TIMEOUT + transfer))
                 else:
                     attempts.remove(finished)

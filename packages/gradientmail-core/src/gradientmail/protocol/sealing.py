@@ -81,10 +81,6 @@ class Slot(msgspec.Struct, forbid_unknown_fields=True):
     data_offsets: tuple[int, int]
 
 
-class _Metadata(msgspec.Struct):
-    gradientmail: str
-
-
 def pack(key: str, part: Part) -> bytes:
     """A valid safetensors file. Its one metadata entry is the checksum and then the note."""
     metadata = {"gradientmail": _checksum(key, part) + part.note}
@@ -94,19 +90,30 @@ def pack(key: str, part: Part) -> bytes:
 def unpack(key: str, data: Data) -> Part:
     """The inverse of ``pack``, checked. The library's reader would copy: these arrays are views."""
     view = memoryview(data).cast("B")
-    length = int.from_bytes(view[:8], "little")
-    if length > min(MAX_HEADER_BYTES, len(view) - 8):
+    start = header_end(view[:8])
+    if start > min(8 + MAX_HEADER_BYTES, len(view)):
         raise CorruptObjectError(key, "is cut short, or its header is too long")
-    header = parse(key, view[8 : 8 + length], dict[str, msgspec.Raw])
-    text = parse(key, bytes(header.pop("__metadata__", b"")), _Metadata).gradientmail
-    entries = {name: parse(key, bytes(raw), Slot) for name, raw in header.items()}
-    body = view[8 + length :]
+    metadata, entries = read_header(key, view[8:start])
+    text = metadata.get("gradientmail", "")
+    body = view[start:]
     if not fills(entries.values(), len(body)):
         raise CorruptObjectError(key, "is cut short, or its tensors do not fill it")
     part = Part({name: _view(key, body, entry) for name, entry in entries.items()}, text[32:])
     if _checksum(key, part) != text[:32]:
         raise CorruptObjectError(key, "fails its checksum")
     return part
+
+
+def header_end(prefix: Data) -> int:
+    """Where the tensors of a safetensors file start, given its first 8 bytes."""
+    return 8 + int.from_bytes(prefix, "little")
+
+
+def read_header(key: str, text: Data) -> tuple[dict[str, str], dict[str, Slot]]:
+    """The metadata and the tensors in the JSON header of a safetensors file."""
+    header = parse(key, text, dict[str, msgspec.Raw])
+    metadata = parse(key, bytes(header.pop("__metadata__", b"{}")), dict[str, str])
+    return metadata, {name: parse(key, bytes(raw), Slot) for name, raw in header.items()}
 
 
 def fills(slots: Iterable[Slot], length: int) -> bool:

@@ -1,5 +1,6 @@
 """The two proofs of an audit: that the records form a chain, and that the updates replay."""
 
+import contextlib
 from collections.abc import Set
 
 import msgspec
@@ -7,8 +8,9 @@ import msgspec
 from gradientmail.errors import CorruptObjectError, MissingObjectError
 from gradientmail.inspection._work import Meter
 from gradientmail.protocol import keys
-from gradientmail.protocol.checkpoints import checkpoints, sweep_floor
+from gradientmail.protocol.checkpoints import checkpoints
 from gradientmail.protocol.concurrency import each
+from gradientmail.protocol.floors import furthest_floor
 from gradientmail.protocol.history import History
 from gradientmail.protocol.records import RoundRecord, Version
 from gradientmail.protocol.replica import Replica
@@ -128,11 +130,11 @@ class Replay(History):
         """Name what is absent, unless a sweep may have taken it, before or during this audit."""
         run = self._run
         head = await run.head(self._head)
-        if (floor := await sweep_floor(run, self, fragment, head)) is None:
+        if (floor := await furthest_floor(run, self, fragment, head)) is None:
             floor = await self._lost_keyframe(fragment, frames, absent)
         bases, stretches = {floor}, [range(floor + 1, run.version_at(fragment, head) + 1)]
         # A checkpoint's own keyframe may have come since the listing, and freed the one before.
-        frames = [t.version for t in await run.keyframes(fragment) if not self._is_stray(t)]
+        frames = [t.version for t in await run.keyframes(fragment) if not await self._is_stray(t)]
         for kept in await checkpoints(run, self._head):
             if (version := run.version_at(fragment, kept.round)) < floor:
                 if (base := max((f for f in frames if f <= version), default=None)) is None:
@@ -148,9 +150,10 @@ class Replay(History):
                 if version in needed or (version in bases and key.startswith("keyframes/")):
                     self.problems.setdefault(key, MISSING)
 
-    def _is_stray(self, theta: Version) -> bool:
-        record = self.records.get(self._run.round_of(theta.fragment, theta.version))
-        return record is not None and record.theta != theta
+    async def _is_stray(self, theta: Version) -> bool:
+        with contextlib.suppress(CorruptObjectError):
+            return not await self.committed(theta)
+        return False
 
     async def _lost_keyframe(
         self, fragment: int, frames: list[int], absent: dict[int, list[str]]

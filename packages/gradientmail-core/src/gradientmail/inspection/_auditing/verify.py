@@ -8,12 +8,12 @@ from gradientmail.errors import CorruptObjectError, RunNotFoundError
 from gradientmail.inspection._auditing.audit import Audit, Problem
 from gradientmail.inspection._auditing.receipt import Fingerprint, issue, mapping_hash
 from gradientmail.inspection._auditing.replay import MISSING, Replay
-from gradientmail.inspection._objects import Kind, kind_of, list_all, stem_of
+from gradientmail.inspection._objects import Kind, kind_of, stem_of
 from gradientmail.inspection._work import Meter, OnProgress
 from gradientmail.learner.background import run_blocking
 from gradientmail.limits import MAX_SLOTS
 from gradientmail.loading import open_patiently
-from gradientmail.mailbox import Location, Mailbox, open_mailbox
+from gradientmail.mailbox import Location
 from gradientmail.preflight import storage
 from gradientmail.protocol import keys
 from gradientmail.protocol.concurrency import each
@@ -35,8 +35,7 @@ def verify(mailbox: Location, *, on_progress: OnProgress = None) -> Audit:
 
 
 async def _verify(location: Location, on_progress: OnProgress) -> Audit:
-    store = open_mailbox(location)
-    mailbox = open_patiently(store)
+    mailbox = open_patiently(location)
     try:
         run = await Run.open(mailbox)
     except CorruptObjectError as error:
@@ -46,8 +45,8 @@ async def _verify(location: Location, on_progress: OnProgress) -> Audit:
             raise
         return Audit(problems=(Problem(keys.MANIFEST, MISSING),))
     # The head comes before the listing, which then holds all that the head's record relies on.
-    head = await _head(run, store)
-    sizes = {entry.key: entry.size for entry in await list_all(store)}
+    head = await _head(run)
+    sizes = {entry.key: entry.size for entry in await mailbox.list_all()}
     kinds = {key: kind for key in sizes if (kind := kind_of(run, key))}
     replay, fingerprint = Replay(run, head, kinds.keys()), Fingerprint(run)
     await replay.read_chain(Meter(on_progress, "Reading records", head + 1))
@@ -78,12 +77,12 @@ async def _verify(location: Location, on_progress: OnProgress) -> Audit:
     )
 
 
-async def _head(run: Run, store: Mailbox) -> int:
+async def _head(run: Run) -> int:
     """The newest round that anything in the store shows to be decided, across holes in the log."""
     head = await run.head()
     pins = [keys.parse_pin(entry.key) for entry in await run.mailbox.list(keys.PINS)]
     rounds = [pin[0] for pin in pins if pin]
-    for entry in await list_all(store, "log/"):
+    for entry in await run.mailbox.list_all("log/"):
         if kind_of(run, entry.key) == "record":
             rounds.append(keys.ordinal(entry.key) or 0)
     for round in sorted(rounds):

@@ -7,9 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-import msgspec
-
-from gradientmail.errors import ConfigurationError, RunNotFoundError
+from gradientmail.errors import ConfigurationError, CorruptObjectError, RunNotFoundError
 from gradientmail.inspection._auditing.audit import Audit, Problem
 from gradientmail.inspection._auditing.receipt import (
     RECEIPT,
@@ -27,7 +25,7 @@ from gradientmail.loading import open_run
 from gradientmail.mailbox import Location
 from gradientmail.protocol import keys
 from gradientmail.protocol.checkpoints import replica_at
-from gradientmail.protocol.sealing import Slot, fills
+from gradientmail.protocol.sealing import Slot, fills, header_end, parse, read_header
 
 _LONGEST_HEADER = 100_000_000
 _CHUNK = 1 << 22
@@ -88,19 +86,17 @@ def _check(file: BinaryIO, on_progress: OnProgress) -> Audit:
 
 
 def _header(file: BinaryIO) -> tuple[dict[str, Slot], Receipt, dict[str, str]]:
-    length = int.from_bytes(file.read(8), "little")
+    length = header_end(file.read(8)) - 8
     try:
         text = file.read(length) if length <= _LONGEST_HEADER else b""
-        header = msgspec.json.decode(text, type=dict[str, msgspec.Raw])
-        metadata = msgspec.json.decode(header.pop("__metadata__", b"{}"), type=dict[str, str])
-        slots = {name: msgspec.json.decode(raw, type=Slot) for name, raw in header.items()}
+        metadata, slots = read_header(file.name, text)
         if not metadata.keys() & {RECEIPT, TENSORS, SEAL}:
             raise _UnreadableError("has no receipt: `gradientmail export` did not write it")
         if metadata.pop(SEAL, None) != mapping_hash(metadata):
             raise _UnreadableError("has a receipt that was altered")
-        receipt = msgspec.json.decode(metadata.get(RECEIPT, ""), type=Receipt)
-        expected = msgspec.json.decode(metadata.get(TENSORS, ""), type=dict[str, str])
-    except (msgspec.DecodeError, UnicodeError, RecursionError):
+        receipt = parse(file.name, metadata.get(RECEIPT, ""), Receipt)
+        expected = parse(file.name, metadata.get(TENSORS, ""), dict[str, str])
+    except CorruptObjectError:
         raise _UnreadableError("is not a safetensors file, or its header is damaged") from None
     if mapping_hash(expected) != receipt.model:
         raise _UnreadableError("has a receipt for other tensors")
