@@ -1,7 +1,12 @@
-"""Lists the public names with their parameters. Run it to add new ones to the pinned list."""
+"""Lists the names that could be public, with their parameters, and pins those that are chosen.
+
+``python surface.py gradientmail.Session.hurry`` pins that name, with its parameters and members.
+"""
 
 import importlib
 import inspect
+import re
+import sys
 from pathlib import Path
 
 PINNED = Path(__file__).with_name("public_names.txt")
@@ -98,6 +103,18 @@ def _commands():
             yield from (f"{line} {flag}" for flag in parameter.opts if "--" in flag)
 
 
+def exported():
+    """The names in an ``__all__``, where they stand by choice."""
+    return {
+        f"{path}.{name}"
+        for path, names in MODULES.items()
+        for name in names or getattr(importlib.import_module(path), "__all__", ())
+    }
+
+
 if __name__ == "__main__":
-    before = PINNED.read_text().splitlines() if PINNED.exists() else []
-    PINNED.write_text("\n".join(sorted(surface() | set(before))) + "\n")
+    lines, found = set(PINNED.read_text().splitlines()), surface()
+    for name in sys.argv[1:]:
+        chosen = {line for line in found if re.match(rf"{re.escape(name)}($|[.( ])", line)}
+        lines |= chosen or sys.exit(f"There is no {name}.")
+    PINNED.write_text("\n".join(sorted(lines)) + "\n")

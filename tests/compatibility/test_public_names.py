@@ -8,11 +8,18 @@ PINNED = set(SURFACE["PINNED"].read_text().splitlines())
 OURS = ("gradientmail", "gradientmail_mlx", "gradientmail_s3", "gradientmail_torch")
 
 
-def test_the_public_names_are_the_pinned_ones():
-    found = SURFACE["surface"]()
+def test_every_pinned_name_is_still_there():
+    assert sorted(PINNED - SURFACE["surface"]()) == [], "released programs may use these"
 
-    assert sorted(PINNED - found) == [], "released programs may use these"
-    assert sorted(found - PINNED) == [], "run surface.py to pin these"
+
+def test_whatever_is_exported_is_pinned():
+    assert sorted(SURFACE["exported"]() - PINNED) == [], "pin these with surface.py"
+
+
+def test_a_pinned_signature_gains_only_optional_parameters():
+    added = [line for line in SURFACE["surface"]() - PINNED if line.partition("(")[0] in PINNED]
+
+    assert [line for line in added if "=" not in line and "(var_" not in line] == []
 
 
 def test_the_examples_and_their_plugins_import_public_names_only():
