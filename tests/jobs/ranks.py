@@ -71,7 +71,7 @@ def stored(mailbox):
 
 def alone(folder):
     """Several checks in one set of processes, which take long to start."""
-    for check in (replicas, layouts, quiet_steps, signals, refusals, errors):
+    for check in (replicas, layouts, quiet_steps, signals, endings, refusals, errors):
         check(folder, dist.get_rank(), dist.get_world_size())
 
 
@@ -166,6 +166,15 @@ def signals(folder, rank, size):
         signal.raise_signal(signal.SIGINT)
     assert committed_steps(records(folder / "twice"), "island") == 0
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+
+def endings(folder, rank, size):
+    for ending, committed in (("hurry", 3), ("abandon", 0)):
+        island = join(model := wrapped("ddp", Net()), folder / ending, 1000)
+        learn(model, island, steps=3)
+        dist.barrier()
+        getattr(island, ending)()
+        assert committed_steps(records(folder / ending), "island") == committed
 
 
 def refusals(folder, rank, size):

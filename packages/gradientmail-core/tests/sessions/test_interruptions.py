@@ -7,7 +7,7 @@ import pytest
 
 import gradientmail as gm
 from gradientmail.testing import Faults, FaultyMailbox
-from support.runs import committed_steps, join, model, records, train
+from support.runs import committed_steps, join, leases, model, records, train
 
 NOTHING_DUE = {"sync_every": 100}
 
@@ -85,3 +85,26 @@ def test_the_callers_floating_point_traps_stay_out_of_the_background(mailbox):
         train(session, arrays, 4, by=1e-25)
 
     assert committed_steps(records(mailbox), "solo") == 4
+
+
+def test_an_abandoned_session_drops_its_lease_and_leaves_the_run_and_the_model_alone(mailbox):
+    session = join(arrays := model(), mailbox, **NOTHING_DUE)
+    train(session, arrays, 5)
+    session.abandon()
+
+    assert (records(mailbox), leases(mailbox), set(arrays["a"])) == ([], {}, {5})
+    with pytest.raises(gm.GradientMailError, match="is closed"):
+        session.step()
+
+
+@pytest.mark.parametrize("down", [False, True])
+def test_a_hurried_session_says_whether_its_work_is_committed(mailbox, caplog, down):
+    link = FaultyMailbox(mailbox)
+    options = gm.Options(signal_timeout=0.2 if down else 60)
+    session = join(arrays := model(), link, options=options, **NOTHING_DUE)
+    train(session, arrays, 5)
+    link.faults = Faults(down=down)
+
+    assert session.hurry() is not down
+    assert committed_steps(records(mailbox), "solo") == (0 if down else 5)
+    assert ("The last work is not committed" in caplog.text) is down

@@ -34,7 +34,7 @@ class Link:
                 "DeepSpeed keeps its own copy of the weights, which would undo every commit. Train"
                 " with DDP or FSDP2."
             )
-        self.abandon(gm.GradientMailError("Training began again."))
+        self.abandon()
         if dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
             self.session = Island(model, adapter_options=self._adapter_options, **self._arguments)
         else:
@@ -44,7 +44,7 @@ class Link:
         try:
             self.session.wait_for(learners=self._learners)
         except BaseException as error:
-            self.abandon(error)
+            self.leave_after(error)
             raise
 
     def step(self, samples: int, loss: Any) -> None:
@@ -52,7 +52,7 @@ class Link:
             try:
                 self.session.step(samples=samples, loss=loss)
             except BaseException as error:
-                self.abandon(error)
+                self.leave_after(error)
                 raise
 
     def metrics(self) -> dict[str, float]:
@@ -65,8 +65,16 @@ class Link:
             self.active = False
             self.session.close()
 
-    def abandon(self, error: BaseException) -> None:
-        """Leave as a ``with`` block does after ``error``."""
+    def abandon(self) -> None:
         if self.session and self.active:
             self.active = False
-            self.session.__exit__(type(error), error, error.__traceback__)
+            self.session.abandon()
+
+    def leave_after(self, error: BaseException, signalled: bool = False) -> None:
+        """Flush in haste after a signal. An island cannot: the other ranks may not have had it."""
+        signalled = signalled or isinstance(error, KeyboardInterrupt)
+        if signalled and self.active and isinstance(self.session, gm.Session):
+            self.active = False
+            self.session.hurry()
+        else:
+            self.abandon()

@@ -99,18 +99,30 @@ class Island:
         self._leader.together(lambda: stack.enter_context(self._session.committed()))
         try:
             yield
-        except BaseException as error:
+        except BaseException:
             # The other ranks may not be leaving the block, so nothing more can be done together.
             self._group.close()
             with contextlib.suppress(gm.GradientMailError):
                 stack.close()
-            self._abandon(error)
+            self.abandon()
             raise
         self._leader.together(stack.close)
 
     def close(self) -> None:
         """Commit the remaining work, copy the newest commit to every rank, and leave the run."""
-        self._leave(None)
+        self._leave(hurried=False)
+
+    def hurry(self) -> bool:
+        """See ``Session.hurry``. Every rank must call it."""
+        return self._leave(hurried=True)
+
+    def abandon(self) -> None:
+        """Leave the run at once, and publish nothing more. One rank alone may call it."""
+        self._ended = True
+        self._plan = None
+        self._group.close()
+        if not self._group.rank:
+            self._session.abandon()
 
     def __enter__(self) -> Self:
         if self._options.handle_signals:
@@ -125,10 +137,12 @@ class Island:
     ) -> None:
         """Close, in haste after a signal. After any other error, publish nothing."""
         try:
-            if error is None or error is self._stop:
-                self._leave(None if error is None else KeyboardInterrupt())
+            if error is None:
+                self.close()
+            elif error is self._stop:
+                self.hurry()
             else:
-                self._abandon(error)
+                self.abandon()
         finally:
             self._signals.uninstall()
         # The loop may have ended before a signal had its step. A Ctrl-C is raised only once.
@@ -167,32 +181,28 @@ class Island:
         self._group.wait(self._group.start_sum(tensor))
         return tensor.tolist()
 
-    def _leave(self, interrupt: KeyboardInterrupt | None) -> None:
+    def _leave(self, hurried: bool) -> bool:
         if self._ended:
-            return
+            return True
 
-        def leave() -> gm.Progress:
+        def leave() -> tuple[bool, gm.Progress]:
             self._session.count(steps=0, samples=samples)
-            self._session.__exit__(type(interrupt) if interrupt else None, interrupt, None)
-            return self._session.progress
+            if hurried:
+                return self._session.hurry(), self._session.progress
+            self._session.close()
+            return True, self._session.progress
 
         try:
             self._agreed()
             samples = self._total_samples()
-            self.progress = self._leader.together(leave)
+            committed, self.progress = self._leader.together(leave)
             self._late = _ending(*self._sums(self._signals.interrupted, self._signals.terminated))
-        except BaseException as error:
-            self._abandon(error)
+        except BaseException:
+            self.abandon()
             raise
         self._ended = True
         self._group.close()
-
-    def _abandon(self, error: BaseException) -> None:
-        self._ended, self._plan = True, None
-        self._group.close()
-        if not self._group.rank:
-            failure = gm.GradientMailError(f"The island ended with {error!r}.")
-            self._session.__exit__(type(failure), failure, None)
+        return committed
 
 
 def _ending(interrupts: int, terminations: int) -> BaseException | None:

@@ -88,7 +88,7 @@ class GradientMailCallback(Callback):
     ) -> None:
         self._unhook()
         # Lightning turns SIGTERM into SystemExit, which deserves the same hasty flush as Ctrl-C.
-        self._link.abandon(KeyboardInterrupt() if trainer.received_sigterm else exception)
+        self._link.leave_after(exception, signalled=trainer.received_sigterm)
 
     def _on_step(self, *_: object) -> None:
         self._stepped = True

@@ -155,6 +155,23 @@ class Learner:
         """Commit the remaining work, copy the newest commit into the model, and leave the run."""
         self._end(self._setup.options.close_timeout)
 
+    def hurry(self) -> bool:
+        """Close as after a signal, within ``signal_timeout``. A failure is logged, not raised.
+
+        Returns:
+            False if the last work could not be committed.
+        """
+        try:
+            self._end(self._setup.options.signal_timeout)
+        except GradientMailError as failure:
+            _warn_of_lost_work(failure)
+            return False
+        return True
+
+    def abandon(self) -> None:
+        """Leave the run at once. Nothing more is published, and the model stays as it is."""
+        self._end(None)
+
     def __enter__(self) -> Self:
         if not hasattr(self, "_background"):
             self.start()
@@ -174,13 +191,13 @@ class Learner:
             if error is None:
                 self.close()
             elif self._signals.caused(error):
-                self._end(self._setup.options.signal_timeout)
+                self.hurry()
             else:
-                self._end(None)
+                self.abandon()
         except GradientMailError as failure:
             if error is None and not self._signals.terminated:
                 raise
-            logging.getLogger("gradientmail").warning("The last work is not committed: %s", failure)
+            _warn_of_lost_work(failure)
         finally:
             self._signals.uninstall()
         if error is None:
@@ -217,3 +234,7 @@ class Learner:
         finally:
             self._progress = trainer.node.log.state.progress
             self._background.stop()
+
+
+def _warn_of_lost_work(failure: GradientMailError) -> None:
+    logging.getLogger("gradientmail").warning("The last work is not committed: %s", failure)
