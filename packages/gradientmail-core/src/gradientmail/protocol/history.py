@@ -7,7 +7,7 @@ from gradientmail.errors import CorruptObjectError, MissingObjectError
 from gradientmail.protocol import keys
 from gradientmail.protocol.layout import Layout
 from gradientmail.protocol.payload import Payload
-from gradientmail.protocol.records import RoundRecord, Update, Version
+from gradientmail.protocol.records import RoundRecord, StoredRecord, Update, Version
 from gradientmail.protocol.replica import Replica
 from gradientmail.protocol.run import Run
 
@@ -19,11 +19,15 @@ class History:
         self._run = run
         self._backend = backend or NumpyBackend()
 
+    async def stored(self, round: int) -> StoredRecord:
+        """The record of a round that is known to be decided, with its bytes."""
+        if (stored := await self._run.record(round)) is None:
+            raise MissingObjectError(keys.record(round))
+        return stored
+
     async def record(self, round: int) -> RoundRecord:
         """The record of a round that is known to be decided."""
-        if (record := await self._run.record(round)) is None:
-            raise MissingObjectError(keys.record(round))
-        return record
+        return (await self.stored(round)).record
 
     async def update(self, layout: Layout, update: Update) -> Payload:
         """A record's update."""

@@ -173,6 +173,14 @@ class RoundRecord(Document, frozen=True, kw_only=True):
         return "expired" if self.round >= delta.until else None
 
 
+@dataclass(frozen=True)
+class StoredRecord:
+    """A record with its bytes. Those of a later release may hold fields that ``record`` lacks."""
+
+    record: RoundRecord
+    data: bytes
+
+
 class Marker(Document, frozen=True, kw_only=True):
     """Opens a round, and names who should close it. Nobody follows a ``parting`` round."""
 

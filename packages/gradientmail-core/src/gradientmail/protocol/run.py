@@ -14,7 +14,7 @@ from gradientmail.protocol.layout import Layout, layouts
 from gradientmail.protocol.manifest import Manifest, read_manifest
 from gradientmail.protocol.patience import PatientMailbox
 from gradientmail.protocol.payload import Payload
-from gradientmail.protocol.records import Lease, RoundRecord, Update, Version
+from gradientmail.protocol.records import Lease, RoundRecord, StoredRecord, Update, Version
 from gradientmail.protocol.replica import KeyframeReader, Replica
 from gradientmail.protocol.sealing import Document, Part, pack, seal, unpack, unseal
 
@@ -90,19 +90,19 @@ class Run:
         stored = await self.mailbox.decide(key, seal(key, document)[1], MAX_NOTE_BYTES)
         return unseal(key, stored, type(document))
 
-    async def record(self, round: int) -> RoundRecord | None:
+    async def record(self, round: int) -> StoredRecord | None:
         """A round's record, or None if the store has none."""
         data = await self.mailbox.get(keys.record(round), MAX_RECORD_BYTES)
         return None if data is None else self._checked(round, data)
 
-    async def commit(self, record: RoundRecord) -> tuple[RoundRecord, bool]:
+    async def commit(self, record: RoundRecord) -> tuple[StoredRecord, bool]:
         """Try to create a record. Returns the round's record, and whether it is this one."""
         key = keys.record(record.round)
         data = seal(key, record)[1]
         # A record stays for ever, so one that readers would refuse must not be written.
-        ours = self._checked(record.round, data)
+        self._checked(record.round, data)
         stored = self._checked(record.round, await self.mailbox.decide(key, data, MAX_RECORD_BYTES))
-        return stored, stored.checksum == ours.checksum
+        return stored, stored.data == data
 
     async def decided(self, round: int) -> bool:
         """Whether the store holds a record of the round, sound or not."""
@@ -183,7 +183,7 @@ class Run:
         await each(add, range(1, len(layout.parts)), 2)
         return await asyncio.to_thread(reader.finish)
 
-    def _checked(self, round: int, data: Data) -> RoundRecord:
+    def _checked(self, round: int, data: Data) -> StoredRecord:
         key, fragment = keys.record(round), round % self.fragments
         record = unseal(key, data, RoundRecord)
         place = (round, fragment, self.version_at(fragment, round))
@@ -191,4 +191,4 @@ class Run:
             raise CorruptObjectError(key, "describes another round")
         if record.update and not keys.is_update(record.update.stem, fragment, round):
             raise CorruptObjectError(key, "points outside its round's updates")
-        return record
+        return StoredRecord(record, bytes(data))

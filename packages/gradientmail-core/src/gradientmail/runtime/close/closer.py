@@ -101,7 +101,7 @@ class Closer:
         proposal = proposal.amended(seconds=self._clock.now() - opening.at)
         await self._tasks.until(lambda: self._log.head >= round - 1)
         if await self._was_decided(round, opening):
-            self._log.accept(await self._log.insist(round))
+            await self._log.advance_to(round)
             return None
         return proposal
 
@@ -167,9 +167,8 @@ class Closer:
         round = proposal.record.round
         if log.head >= round:
             return
-        before = log.recent.get(round - 1) or self._run.manifest
         record = proposal.amended(
-            previous=before.checksum, elapsed=log.elapsed(), time=self._clock.wall()
+            previous=log.checksum, elapsed=log.elapsed(), time=self._clock.wall()
         ).record
         if proposal.payload:
             log.keep_update(proposal.payload)

@@ -8,7 +8,6 @@ from gradientmail.errors import CorruptObjectError
 from gradientmail.protocol import keys
 from gradientmail.protocol.replica import Replica
 from gradientmail.protocol.run import Run
-from gradientmail.protocol.sealing import seal
 from gradientmail.rounds import keeping
 from gradientmail.runtime.follow.log import Log
 from gradientmail.runtime.follow.presence import Presence
@@ -100,11 +99,7 @@ class Keeper:
                 return False
             await self._upload(replica)
             return True
-        if (record := self._log.recent.get(request.round)) is None:
+        if (stored := self._log.recent.get(request.round)) is None:
             return False
-        resealed, data = seal(keys.record(request.round), record)
-        # A record from a later release may have had fields that this one dropped.
-        if resealed.checksum != record.checksum:
-            return False
-        await run.mailbox.put(keys.record(request.round), data)
+        await run.mailbox.put(keys.record(request.round), stored.data)
         return True

@@ -10,7 +10,7 @@ from gradientmail.protocol.concurrency import each
 from gradientmail.protocol.history import History
 from gradientmail.protocol.layout import Layout
 from gradientmail.protocol.payload import Payload
-from gradientmail.protocol.records import RoundRecord, Update, mean_loss
+from gradientmail.protocol.records import RoundRecord, StoredRecord, Update, mean_loss
 from gradientmail.protocol.state import RunState
 from gradientmail.rounds.roster import REPAIR_LEASES
 from gradientmail.runtime.member import Member
@@ -34,7 +34,7 @@ class Log(History):
     def __init__(self, member: Member, tasks: Tasks) -> None:
         super().__init__(member.run, member.exact_backend)
         self.state = RunState.founded(member.run.manifest)
-        self.recent: dict[int, RoundRecord] = {}
+        self.recent: dict[int, StoredRecord] = {}
         self.advanced_at = member.clock.now()
         self._member = member
         self._clock = member.clock
@@ -55,6 +55,13 @@ class Log(History):
         """The settings in force."""
         return self.state.algorithm
 
+    @property
+    def checksum(self) -> str:
+        """What the next record must name as its ``previous``."""
+        if self.head < 0:
+            return self._run.manifest.checksum
+        return self.recent[self.head].record.checksum
+
     def on_record(self, listener: Listener) -> None:
         """Have ``listener`` called with every record that is applied."""
         self._listeners.append(listener)
@@ -71,8 +78,8 @@ class Log(History):
         """The run's clock: no record that this node has read is from its future."""
         return max(self._clock.now() + self._clock_offset, 0.0)
 
-    async def record(self, round: int) -> RoundRecord:
-        return self.recent.get(round) or await super().record(round)
+    async def stored(self, round: int) -> StoredRecord:
+        return self.recent.get(round) or await super().stored(round)
 
     async def update(self, layout: Layout, update: Update) -> Payload:
         own = self._own_updates.pop(layout.index, None)
@@ -91,11 +98,50 @@ class Log(History):
 
     async def insist(self, round: int) -> RoundRecord:
         """A decided round's record. If it is damaged, another node gets time to restore it."""
+        return (await self._insist(round)).record
+
+    async def advance_to(self, round: int) -> None:
+        """Take in the record after the head, which is known to be decided."""
+        self.accept(await self._insist(round))
+
+    async def catch_up(self) -> None:
+        """Read the records that exist now, or only the last of them if they are many."""
+        known = self.head
+        head = await self._run.head(known)
+        if head - known > self._window:
+            await self._jump(head)
+        else:
+            for stored in await each(self._insist, range(known + 1, head + 1), 8):
+                self.accept(stored)
+
+    def accept(self, stored: StoredRecord) -> None:
+        """Take in the record after the head. Any other is ignored."""
+        member = self._member
+        record = stored.record
+        round = record.round
+        if round != self.head + 1:
+            return
+        if record.previous != self.checksum:
+            raise CorruptObjectError(
+                keys.record(round - 1) if round else keys.MANIFEST,
+                "was replaced after this node read it, so the log no longer continues from it",
+            )
+        for entry in record.participants:
+            if entry.learner == member.learner and entry.incarnation > member.incarnation:
+                raise member.superseded()
+        for witness in self._witnesses:
+            witness(record)
+        self._apply(stored)
+        member.emit(_committed(record))
+        if record.reset_to is not None:
+            member.emit(FragmentReset(round, record.fragment, record.reset_to))
+
+    async def _insist(self, round: int) -> StoredRecord:
         request = str(keys.RequestKey("record", round))
         attempt = 0
         while True:
             try:
-                return await self.record(round)
+                return await self.stored(round)
             except CorruptObjectError as error:
                 if attempt == 10 * REPAIR_LEASES:
                     await self._run.mailbox.delete([request])
@@ -107,48 +153,17 @@ class Log(History):
             await self._clock.sleep(self._member.options.lease_seconds / 10)
             attempt += 1
 
-    async def catch_up(self) -> None:
-        """Read the records that exist now, or only the last of them if they are many."""
-        known = self.head
-        head = await self._run.head(known)
-        if head - known > self._window:
-            await self._jump(head)
-        else:
-            for record in await each(self.insist, range(known + 1, head + 1), 8):
-                self.accept(record)
-
-    def accept(self, record: RoundRecord) -> None:
-        """Take in the record after the head. Any other is ignored."""
-        member = self._member
-        round = record.round
-        if round != self.head + 1:
-            return
-        before = self.recent[round - 1] if round else self._run.manifest
-        if record.previous != before.checksum:
-            raise CorruptObjectError(
-                keys.record(round - 1) if round else keys.MANIFEST,
-                "was replaced after this node read it, so the log no longer continues from it",
-            )
-        for entry in record.participants:
-            if entry.learner == member.learner and entry.incarnation > member.incarnation:
-                raise member.superseded()
-        for witness in self._witnesses:
-            witness(record)
-        self._apply(record)
-        member.emit(_committed(record))
-        if record.reset_to is not None:
-            member.emit(FragmentReset(round, record.fragment, record.reset_to))
-
     async def _jump(self, head: int) -> None:
         rounds = range(max(head + 1 - self._run.fragments, 0), head + 1)
-        records = await each(self.insist, rounds, 8)
+        records = await each(self._insist, rounds, 8)
         if head > self.head:
             self.recent.clear()
-            for record in records:
-                self._apply(record)
+            for stored in records:
+                self._apply(stored)
 
-    def _apply(self, record: RoundRecord) -> None:
-        self.recent[record.round] = record
+    def _apply(self, stored: StoredRecord) -> None:
+        record = stored.record
+        self.recent[record.round] = stored
         self.recent.pop(record.round - self._window, None)
         self.advanced_at = self._clock.now()
         self._clock_offset = max(self._clock_offset, record.elapsed - self._clock.now())

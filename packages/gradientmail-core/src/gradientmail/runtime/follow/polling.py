@@ -37,21 +37,27 @@ class RecordPoller:
             if not hurried and await self._overtaken_while_waiting(round):
                 continue
             looked_for = round
-            try:
-                record = await self._run.record(round)
-            except CorruptObjectError:
-                record = await log.insist(round)
-            if record is not None:
-                log.accept(record)
+            found = await self._look(round)
             overdue = opening is None or self._clock.now() - opening.at > self._pacing.patience()
-            if record is None and overdue and not surprises and await self._run.decided(round + 1):
+            if not found and overdue and not surprises and await self._run.decided(round + 1):
                 # The record was there, and has been deleted.
                 await log.catch_up()
             # A record that came without a marker, or after its time, hints at a backlog.
-            surprises = surprises + 1 if record and overdue else 0
+            surprises = surprises + 1 if found and overdue else 0
             if surprises > _SURPRISES:
                 await log.catch_up()
                 surprises = 0
+
+    async def _look(self, round: int) -> bool:
+        """Take in a round's record, if there is one."""
+        try:
+            stored = await self._run.record(round)
+        except CorruptObjectError:
+            await self._log.advance_to(round)
+            return True
+        if stored is not None:
+            self._log.accept(stored)
+        return stored is not None
 
     async def _overtaken_while_waiting(self, round: int) -> bool:
         """Wait until the record is worth a look. True if there is other news first."""

@@ -1,0 +1,30 @@
+"""What a later release may store, as this one meets it."""
+
+import asyncio
+
+import msgspec
+
+import gradientmail as gm
+from gradientmail.mailbox.memory import MemoryMailbox
+from gradientmail.protocol import keys
+from gradientmail.protocol.sealing import seal
+from support.histories import put
+from support.runs import contents, join, model, records, train, wait_until
+
+
+def test_a_record_with_unknown_fields_is_restored_to_the_byte():
+    class Later(gm.RoundRecord, frozen=True, kw_only=True):
+        mood: str = "fine"
+
+    with join(arrays := model(), mailbox := MemoryMailbox()) as session:
+        train(session, arrays)
+    (record,) = records(mailbox)
+    key = keys.record(0)
+    data = seal(key, Later(**msgspec.structs.asdict(record)))[1]
+    put(mailbox, key, data)
+
+    with join(model(), mailbox, options=gm.Options(lease_seconds=0.2)):
+        asyncio.run(mailbox.delete([key]))
+        put(mailbox, str(keys.RequestKey("record", 0)), b"")
+
+        assert wait_until(lambda: contents(mailbox, "log/")) == {key: data}
