@@ -1,10 +1,12 @@
 """What a later release may store, as this one meets it."""
 
 import asyncio
+import dataclasses
 
 import msgspec
 
 import gradientmail as gm
+from gradientmail.algorithms import diloco
 from gradientmail.mailbox.memory import MemoryMailbox
 from gradientmail.protocol import keys
 from gradientmail.protocol.sealing import seal
@@ -28,3 +30,23 @@ def test_a_record_with_unknown_fields_is_restored_to_the_byte():
         put(mailbox, str(keys.RequestKey("record", 0)), b"")
 
         assert wait_until(lambda: contents(mailbox, "log/")) == {key: data}
+
+
+def test_every_setting_has_a_meaning_for_runs_that_do_not_name_it():
+    fields = {field.name for field in dataclasses.fields(gm.DiLoCo)}
+
+    assert fields == diloco._FORMAT_1.keys() | diloco._LATER.keys()
+
+
+def test_later_defaults_and_settings_change_no_stored_run(monkeypatch):
+    @dataclasses.dataclass(frozen=True, kw_only=True)
+    class Later(gm.DiLoCo):
+        sync_every: int = 7
+        polish: bool = True
+
+    stored = gm.DiLoCo().to_dict()
+    monkeypatch.setattr(diloco, "_LATER", {**diloco._LATER, "polish": False})
+
+    assert Later.from_dict({}).to_dict() == stored
+    assert Later.from_dict(stored).polish is False
+    assert Later(sync_every=50).to_dict() == stored | {"polish": True}

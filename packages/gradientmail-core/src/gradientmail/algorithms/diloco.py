@@ -23,6 +23,28 @@ _WEIGHTINGS: Mapping[str, Callable[[int, int], float]] = {
 }
 _ALIGNMENTS = ("carry", "overwrite", "blend")
 
+# What a stored run means by a setting that it does not name. These never change, whatever becomes
+# of the defaults.
+_FORMAT_1: Mapping[str, Any] = {
+    "sync_every": 50,
+    "fragments": 8,
+    "codec": "fp32",
+    "merge": {"name": "mean"},
+    "weighting": "samples",
+    "alignment": "carry",
+    "blend": 0.5,
+    "partition": "balanced",
+    "overlap_steps": None,
+    "quorum_size": None,
+    "in_flight": None,
+    "outer_lr": 1.0,
+    "outer_momentum": None,
+    "outer_optimizer": "nesterov",
+}
+# The same for settings that came later: the value under which a run behaves as it did before. That
+# value is not stored, so older releases refuse only the runs that use the setting.
+_LATER: Mapping[str, Any] = {}
+
 
 @dataclass(frozen=True, kw_only=True)
 class DiLoCo:
@@ -120,11 +142,9 @@ class DiLoCo:
     def to_dict(self) -> dict[str, Any]:
         """Plain data with every default filled in, so that a later default changes no run."""
         return {
-            **vars(self),
-            "merge": {"name": self.merger.name, **dataclasses.asdict(self.merger)},
-            "quorum_size": self.quorum,
-            "in_flight": self.in_flight or self.fragments,
-            "outer_momentum": self.momentum,
+            name: value
+            for name, value in spelled_out(self).items()
+            if name not in _LATER or value != _LATER[name]
         }
 
     @classmethod
@@ -135,8 +155,20 @@ class DiLoCo:
                 f"The run uses settings that this release lacks: {unknown}. Upgrade"
                 " gradientmail-core."
             )
+        settings = {**_FORMAT_1, **_LATER, **settings}
         options = dict(settings["merge"])
         return cls(**{**settings, "merge": _merge("merge", options.pop("name"), **options)})
+
+
+def spelled_out(algorithm: DiLoCo) -> dict[str, Any]:
+    """Every setting as plain data, to compare two runs. ``to_dict`` leaves unused ones out."""
+    return {
+        **vars(algorithm),
+        "merge": {"name": algorithm.merger.name, **dataclasses.asdict(algorithm.merger)},
+        "quorum_size": algorithm.quorum,
+        "in_flight": algorithm.in_flight or algorithm.fragments,
+        "outer_momentum": algorithm.momentum,
+    }
 
 
 def _merge(setting: str, value: object, /, **options: object) -> Merge:

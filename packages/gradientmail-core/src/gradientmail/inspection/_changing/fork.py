@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gradientmail.algorithms import DiLoCo
+from gradientmail.algorithms.diloco import spelled_out
 from gradientmail.algorithms.partitions import divide
 from gradientmail.codecs import codec_named
 from gradientmail.errors import ConfigurationError
@@ -112,7 +113,7 @@ def fork(
 
 
 def _settings(manifest: Manifest) -> dict[str, Any]:
-    return {**manifest.algorithm.to_dict(), **dataclasses.asdict(manifest.retention)}
+    return {**spelled_out(manifest.algorithm), **dataclasses.asdict(manifest.retention)}
 
 
 def _draft(manifest: Manifest, changes: Mapping[str, Any]) -> Manifest:

@@ -8,6 +8,7 @@ import msgspec
 import numpy as np
 
 from gradientmail.algorithms import DiLoCo
+from gradientmail.algorithms.diloco import spelled_out
 from gradientmail.algorithms.partitions import divide
 from gradientmail.errors import ConfigurationError, DivergedError, MailboxError, MismatchError
 from gradientmail.limits import MAX_MANIFEST_BYTES, MAX_NOTE_BYTES, MAX_PARAMETERS, MAX_TENSORS
@@ -44,9 +45,10 @@ async def inspect(mailbox: PatientMailbox) -> Manifest | None:
 
 def check_settings(setup: Setup, manifest: Manifest) -> None:
     """Raise unless the settings that this node states are the run's."""
-    ours, theirs = {}, {**manifest.algorithm.to_dict(), "retention": manifest.retention}
+    ours = {}
+    theirs = {**spelled_out(manifest.algorithm), "retention": manifest.retention}
     if setup.algorithm is not None:
-        ours = setup.algorithm.to_dict()
+        ours = spelled_out(setup.algorithm)
     if setup.options.retention is not None:
         ours["retention"] = setup.options.retention
     differing = [name for name in ours if ours[name] != theirs[name]]
