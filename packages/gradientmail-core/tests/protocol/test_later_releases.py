@@ -4,14 +4,16 @@ import asyncio
 import dataclasses
 
 import msgspec
+import pytest
 
 import gradientmail as gm
 from gradientmail.algorithms import diloco
+from gradientmail.errors import MissingPluginError
 from gradientmail.mailbox.memory import MemoryMailbox
-from gradientmail.protocol import keys
+from gradientmail.protocol import keys, manifest
 from gradientmail.protocol.sealing import seal
 from support.histories import put
-from support.runs import contents, join, model, records, train, wait_until
+from support.runs import contents, join, loaded, model, records, train, wait_until
 
 
 def test_a_record_with_unknown_fields_is_restored_to_the_byte():
@@ -50,3 +52,23 @@ def test_later_defaults_and_settings_change_no_stored_run(monkeypatch):
     assert Later.from_dict({}).to_dict() == stored
     assert Later.from_dict(stored).polish is False
     assert Later(sync_every=50).to_dict() == stored | {"polish": True}
+
+
+def founded_with(**settings):
+    """A run whose manifest has these settings changed."""
+    join(model(3.0), mailbox := MemoryMailbox()).close()
+    found = asyncio.run(gm.Exchange(mailbox).manifest())
+    changed = msgspec.structs.replace(found, settings=found.settings | settings)
+    put(mailbox, keys.MANIFEST, seal(keys.MANIFEST, changed)[1])
+    return mailbox
+
+
+def test_a_node_refuses_a_run_that_needs_a_feature_that_it_lacks_and_can_still_load_it(monkeypatch):
+    before = contents(mailbox := founded_with(requires=["stop"]))
+    with pytest.raises(MissingPluginError, match=r"\['stop'\]\. Upgrade"):
+        gm.Session(model(), mailbox=mailbox)
+    assert contents(mailbox) == before
+    assert set(loaded(mailbox, model())["a"]) == {3}
+
+    monkeypatch.setattr(manifest, "FEATURES", {"stop"})
+    gm.Session(model(), mailbox=mailbox).close()

@@ -6,7 +6,7 @@ import msgspec
 from msgspec import Meta
 
 from gradientmail.algorithms import DiLoCo
-from gradientmail.errors import ConfigurationError, CorruptObjectError
+from gradientmail.errors import ConfigurationError, CorruptObjectError, MissingPluginError
 from gradientmail.limits import MAX_FRAGMENTS, MAX_PARAMETERS, MAX_TENSORS
 from gradientmail.mailbox import Data
 from gradientmail.protocol import keys
@@ -17,6 +17,12 @@ from gradientmail.settings import Retention
 
 FORMAT = 1
 PART_SIZE = 1 << 20
+
+# Readers ignore fields that they do not know. So if a run's records may hold something that every
+# node must obey, its settings name that feature under REQUIRES. A node refuses a run that needs
+# more than its FEATURES. The first release refuses the key itself, as an unknown setting.
+REQUIRES = "requires"
+FEATURES: frozenset[str] = frozenset()
 
 
 class Manifest(Document, frozen=True, kw_only=True):
@@ -52,8 +58,14 @@ class Manifest(Document, frozen=True, kw_only=True):
     @property
     def algorithm(self) -> DiLoCo:
         """The run's settings. This needs the plugins that they name."""
+        settings = dict(self.settings)
         try:
-            return DiLoCo.from_dict(self.settings)
+            if lacking := sorted(set(settings.pop(REQUIRES, ())) - FEATURES):
+                raise MissingPluginError(
+                    f"The run needs features that this release lacks: {lacking}. Upgrade"
+                    " gradientmail-core."
+                )
+            return DiLoCo.from_dict(settings)
         except (KeyError, TypeError, ValueError) as error:
             raise CorruptObjectError(keys.MANIFEST, f"has bad settings ({error})") from None
 
