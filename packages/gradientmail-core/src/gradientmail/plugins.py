@@ -126,6 +126,8 @@ def missing(kind: Kind, name: str, wanted: str) -> MissingPluginError:
         message += f" Install {_DISTRIBUTIONS[name]}."
     else:
         message += f" Use one of {', '.join(sorted(offered))}, or install a plugin for it."
+        if kind in ("codecs", "merges", "optimizers"):
+            message += " If a later release founded the run, upgrade gradientmail-core."
     for plugin in installed():
         if plugin.error:
             message += f" The plugin {plugin.name!r} failed to load: {plugin.error}."

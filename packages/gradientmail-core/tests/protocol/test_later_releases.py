@@ -72,3 +72,18 @@ def test_a_node_refuses_a_run_that_needs_a_feature_that_it_lacks_and_can_still_l
 
     monkeypatch.setattr(manifest, "FEATURES", {"stop"})
     gm.Session(model(), mailbox=mailbox).close()
+
+
+@pytest.mark.parametrize(
+    ("settings", "named"),
+    [
+        ({"polish": True}, "polish"),
+        ({"weighting": "wisdom"}, "wisdom"),
+        ({"sync_every": "auto"}, "auto"),
+        ({"codec": "int0"}, "int0"),
+        ({"merge": {"name": "mean", "polish": 1}}, "polish"),
+    ],
+)
+def test_a_setting_or_a_value_of_a_later_release_asks_for_an_upgrade(settings, named):
+    with pytest.raises(MissingPluginError, match=f"{named}.*[Uu]pgrade gradientmail-core"):
+        gm.Session(model(), mailbox=founded_with(**settings))

@@ -67,7 +67,11 @@ class Manifest(Document, frozen=True, kw_only=True):
                 )
             return DiLoCo.from_dict(settings)
         except (KeyError, TypeError, ValueError) as error:
-            raise CorruptObjectError(keys.MANIFEST, f"has bad settings ({error})") from None
+            # The manifest passed its checksum, so these are the settings that its founder wrote.
+            raise MissingPluginError(
+                f"The run has a setting that this release cannot use ({error}). Upgrade"
+                " gradientmail-core and its plugins."
+            ) from None
 
     @property
     def schema(self) -> Schema:
