@@ -1,5 +1,6 @@
 """A plugin's codec, merge and outer optimizer, by name. The plugin is the one in the tutorial."""
 
+import dataclasses
 import re
 import sys
 from pathlib import Path
@@ -9,8 +10,9 @@ import pytest
 
 import gradientmail as gm
 from gradientmail import inspection, plugins
+from gradientmail.algorithms import TrimmedMean
 from gradientmail.codecs import codec_named
-from gradientmail.errors import MissingPluginError
+from gradientmail.errors import ConfigurationError, MissingPluginError
 from support.runs import contents, in_parallel, join, loaded, model, records
 
 TUTORIAL = Path(__file__).parents[3] / "docs" / "plugins.md"
@@ -78,3 +80,48 @@ def test_a_node_that_lacks_one_is_told_which_and_writes_nothing(uninstall, tmp_p
     with pytest.raises(MissingPluginError, match=f"the {setting.replace('_', ' ')} '{name}'"):
         gm.Session(model(), mailbox=tmp_path / "run")
     assert contents(tmp_path / "run") == before
+
+
+class Doubled(gm.WeightedMean):
+    def combine(self, xp, deltas, inputs):
+        return [2 * draft for draft in super().combine(xp, deltas, inputs)]
+
+
+class Unregistered(Doubled):
+    name = "unregistered"
+
+
+@dataclasses.dataclass(frozen=True)
+class WithOption(gm.WeightedMean):
+    option: int = 1
+
+
+@pytest.mark.parametrize(
+    ("merge", "error"),
+    [
+        (Doubled(), ConfigurationError),
+        (Unregistered(), MissingPluginError),
+        (WithOption(), ConfigurationError),
+    ],
+)
+def test_a_merge_that_other_nodes_could_not_rebuild_is_refused_before_any_write(
+    tmp_path, merge, error
+):
+    join(model(), tmp_path / "run").close()
+    before = contents(tmp_path)
+    refused = f"{type(merge).__name__}.*gradientmail_merges"
+
+    for location in ("run", "new"):
+        with pytest.raises(error, match=refused):
+            join(model(), tmp_path / location, merge=merge)
+    with pytest.raises(error, match=refused):
+        inspection.fork(tmp_path / "run", tmp_path / "new", settings={"merge": merge})
+    assert contents(tmp_path) == before
+
+
+def test_a_subclass_that_only_changes_a_default_is_its_parent(tmp_path):
+    @dataclasses.dataclass(frozen=True)
+    class Strict(TrimmedMean):
+        trim: float = 0.4
+
+    assert set(one_round(tmp_path, [1.0, 2.0, 6.0], merge=Strict())) == {2}

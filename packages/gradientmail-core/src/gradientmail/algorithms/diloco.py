@@ -1,9 +1,12 @@
 """The settings of a run, which all of its nodes share."""
 
 import dataclasses
+import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
+
+import msgspec
 
 from gradientmail import plugins
 from gradientmail.algorithms.merges import Merge, RadialDirectional, WeightedMean
@@ -168,6 +171,37 @@ def spelled_out(algorithm: DiLoCo) -> dict[str, Any]:
         "quorum_size": algorithm.quorum,
         "in_flight": algorithm.in_flight or algorithm.fragments,
         "outer_momentum": algorithm.momentum,
+    }
+
+
+def require_storable(algorithm: DiLoCo) -> None:
+    """Raise unless other nodes would get this very merge back from its stored name and fields."""
+    merge = algorithm.merger
+    kind = type(merge).__qualname__
+    cure = "Give it a name of its own, and register it with the hook gradientmail_merges."
+    if (name := getattr(merge, "name", None)) not in plugins.factories("merges"):
+        raise MissingPluginError(f"No installed plugin supplies the merge {kind}. {cure}")
+    try:
+        options = msgspec.json.decode(msgspec.json.encode(dataclasses.asdict(merge)))
+        rebuilt = _merge("merge", name, **options)
+    except TypeError as error:
+        raise ConfigurationError(
+            f"The merge {kind} cannot be rebuilt as {name!r} from its fields ({error}). {cure}"
+        ) from None
+    if _behaviour(merge) != _behaviour(rebuilt):
+        raise ConfigurationError(
+            f"The merge {kind} is stored as {name!r}, so closers would run"
+            f" {type(rebuilt).__qualname__} in its place. {cure}"
+        )
+
+
+def _behaviour(merge: Merge) -> dict[str, object]:
+    """A merge's methods and constants. A subclass that only changes defaults has its parent's."""
+    fields = {field.name for field in dataclasses.fields(merge)}
+    return {
+        name: inspect.getattr_static(merge, name)
+        for name in dir(type(merge))
+        if name not in fields and not name.startswith(("__", "_abc_"))
     }
 
 

@@ -11,6 +11,7 @@ import numpy as np
 
 from gradientmail import plugins
 from gradientmail.algorithms import DiLoCo
+from gradientmail.algorithms.diloco import require_storable
 from gradientmail.backends import Backend, NumpyBackend
 from gradientmail.codecs import codec_named
 from gradientmail.errors import ConfigurationError, MissingPluginError
@@ -36,6 +37,8 @@ def make_setup(
     for name, value, kind in (("algorithm", algorithm, DiLoCo), ("options", options, Options)):
         if value is not None and not isinstance(value, kind):
             raise ConfigurationError(f"{name} must be gm.{kind.__name__}(...), not {value!r}.")
+    if algorithm is not None:
+        require_storable(algorithm)
     if not isinstance(preflight, Preflight | None):
         raise ConfigurationError(
             f"preflight must be gradientmail.preflight.Preflight(...), not {preflight!r}."

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gradientmail.algorithms import DiLoCo
-from gradientmail.algorithms.diloco import spelled_out
+from gradientmail.algorithms.diloco import require_storable, spelled_out
 from gradientmail.algorithms.partitions import divide
 from gradientmail.codecs import codec_named
 from gradientmail.errors import ConfigurationError
@@ -125,6 +125,7 @@ def _draft(manifest: Manifest, changes: Mapping[str, Any]) -> Manifest:
     retention = {name: value for name, value in changes.items() if name in keeping}
     old = manifest.algorithm
     new = _changed(old, {name: value for name, value in changes.items() if name not in keeping})
+    require_storable(new)
     recut = (old.fragments, old.partition) != (new.fragments, new.partition)
     regions = divide(manifest.tensors, new.fragments, new.partition) if recut else manifest.regions
     return msgspec.structs.replace(
