@@ -11,9 +11,10 @@ import pytest
 import gradientmail as gm
 from gradientmail import inspection, plugins
 from gradientmail.algorithms import TrimmedMean
+from gradientmail.backends import Backend
 from gradientmail.codecs import codec_named
 from gradientmail.errors import ConfigurationError, MissingPluginError
-from support.runs import contents, in_parallel, join, loaded, model, records
+from support.runs import contents, in_parallel, join, loaded, model, records, train
 
 TUTORIAL = Path(__file__).parents[3] / "docs" / "plugins.md"
 SETTINGS = {"codec": "fp16", "merge": "midrange", "outer_optimizer": "sign"}
@@ -125,3 +126,26 @@ def test_a_subclass_that_only_changes_a_default_is_its_parent(tmp_path):
         trim: float = 0.4
 
     assert set(one_round(tmp_path, [1.0, 2.0, 6.0], merge=Strict())) == {2}
+
+
+class BadWithIntegers(Backend):
+    """NumPy, except that it halves 8-bit codes. So it is exact for fp32, and not for int8."""
+
+    xp = np
+
+    def from_numpy(self, array):
+        return array // 2 if array.dtype == np.int8 else array
+
+    def to_numpy(self, array):
+        return np.asarray(array)
+
+
+@pytest.mark.parametrize("codec", ["fp32", "int8"])
+def test_a_joiner_checks_its_backend_against_the_settings_of_the_run(tmp_path, caplog, codec):
+    with join(founder := model(size=1000), tmp_path, codec=codec, overlap_steps=0) as session:
+        train(session, founder, 4)
+
+    gm.Session(joiner := model(size=1000), mailbox=tmp_path, backend=BadWithIntegers()).close()
+
+    assert joiner["a"].tolist() == founder["a"].tolist()
+    assert ("does not give NumPy's bytes" in caplog.text) is (codec == "int8")

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from gradientmail.algorithms import DiLoCo
+from gradientmail.backends import Backend
 from gradientmail.events import Event
 from gradientmail.learner import Learner
 from gradientmail.mailbox import Location
@@ -30,7 +31,8 @@ class Session(Learner):
         learner_id: This machine's name in the run. A restart under the same id takes over at once.
         on_event: Called with each ``gradientmail.events.Event``, mostly on a background thread.
             It should return quickly.
-        backend: The array library for codecs and merges: ``numpy``, ``torch`` or ``mlx``.
+        backend: The array library for codecs and merges: ``numpy``, ``torch``, ``mlx`` or a
+            ``Backend``.
         poll_interval: Seconds between looks at the mailbox. By default they follow the run's pace.
         options: Roles, deadlines and retention.
         preflight: A loss and gradients that the founder records, and joiners must reproduce.
@@ -46,7 +48,7 @@ class Session(Learner):
         algorithm: DiLoCo | None = None,
         learner_id: str | None = None,
         on_event: Callable[[Event], None] | None = None,
-        backend: str = "numpy",
+        backend: Backend | str = "numpy",
         poll_interval: float | None = None,
         options: Options | None = None,
         preflight: Preflight | None = None,

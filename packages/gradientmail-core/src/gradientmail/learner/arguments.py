@@ -1,6 +1,5 @@
 """From what a user typed to a checked ``Setup``."""
 
-import logging
 import operator
 import secrets
 import socket
@@ -12,8 +11,7 @@ import numpy as np
 from gradientmail import plugins
 from gradientmail.algorithms import DiLoCo
 from gradientmail.algorithms.diloco import require_storable
-from gradientmail.backends import Backend, NumpyBackend
-from gradientmail.codecs import codec_named
+from gradientmail.backends import Backend
 from gradientmail.errors import ConfigurationError, MissingPluginError
 from gradientmail.events import Event
 from gradientmail.limits import MAX_ID_BYTES, MAX_SAMPLES
@@ -27,7 +25,7 @@ def make_setup(
     mailbox: Location,
     algorithm: DiLoCo | None,
     learner_id: str | None,
-    backend: str,
+    backend: Backend | str,
     poll_interval: float | None,
     on_event: Callable[[Event], None] | None,
     options: Options | None,
@@ -45,7 +43,7 @@ def make_setup(
         )
     if on_event is not None and not callable(on_event):
         raise ConfigurationError(f"on_event must be a function of one event, not {on_event!r}.")
-    chosen = _backend(word("backend", backend))
+    chosen = backend if isinstance(backend, Backend) else _backend(word("backend", backend))
     return Setup(
         mailbox=open_mailbox(mailbox),
         learner=_learner_id(learner_id),
@@ -55,34 +53,7 @@ def make_setup(
         on_event=on_event,
         preflight=preflight,
         backend=chosen,
-        exact_backend=chosen if reproduces_numpy(chosen, algorithm or DiLoCo()) else NumpyBackend(),
     )
-
-
-def reproduces_numpy(backend: Backend, algorithm: DiLoCo) -> bool:
-    """Whether decoding and the outer step give NumPy's bytes, from subnormal values to large."""
-    if isinstance(backend, NumpyBackend):
-        return True
-    random, size = np.random.default_rng(0), 8192
-    magnitudes = np.logspace(-44, 8, size)
-    start, delta = (random.standard_normal((2, size)) * magnitudes).astype(np.float32)
-    codec, optimizer = codec_named(algorithm.codec), algorithm.optimizer()
-    fields = codec.encode(NumpyBackend(), delta)
-
-    def replay(backend: Backend) -> list[bytes]:
-        (decoded,) = codec.decode(backend, fields, size)
-        weights = backend.from_numpy(start)
-        state: Any = [backend.from_numpy(np.zeros_like(start))] * optimizer.slots
-        for _ in range(20):
-            weights, state = optimizer.step(backend.xp, weights, state, decoded)
-        return [backend.to_numpy(array).tobytes() for array in (weights, *state)]
-
-    if replay(backend) == replay(NumpyBackend()):
-        return True
-    logging.getLogger("gradientmail").warning(
-        "This backend does not give NumPy's bytes, so the outer step runs on NumPy."
-    )
-    return False
 
 
 def sample_count(samples: Any) -> int:

@@ -10,6 +10,7 @@ from typing import Any, ClassVar, Self
 
 from gradientmail.adapters import adapt
 from gradientmail.algorithms import DiLoCo
+from gradientmail.backends import Backend
 from gradientmail.errors import ConfigurationError, GradientMailError, StalledError
 from gradientmail.events import Event
 from gradientmail.learner.arguments import check_loss, make_setup, sample_count
@@ -42,7 +43,7 @@ class Learner:
         algorithm: DiLoCo | None = None,
         learner_id: str | None = None,
         on_event: Callable[[Event], None] | None = None,
-        backend: str = "numpy",
+        backend: Backend | str = "numpy",
         poll_interval: float | None = None,
         options: Options | None = None,
         preflight: Preflight | None = None,

@@ -26,8 +26,6 @@ class Setup:
     Attributes:
         algorithm: None takes the run's.
         poll_interval: None polls when something is expected.
-        backend: Runs the codecs and merges.
-        exact_backend: Runs the outer step, and is known to give NumPy's bytes.
         part_size: For the manifest, should this node found the run.
     """
 
@@ -39,7 +37,6 @@ class Setup:
     on_event: Callable[[Event], None] | None = None
     clock: Clock = field(default_factory=MonotonicClock)
     backend: Backend = field(default_factory=NumpyBackend)
-    exact_backend: Backend = field(default_factory=NumpyBackend)
     part_size: int = PART_SIZE
     preflight: Preflight | None = None
 

@@ -1,6 +1,7 @@
 """From a setup to a running node."""
 
 from gradientmail.algorithms import DiLoCo
+from gradientmail.backends import Backend
 from gradientmail.events import RunStarted
 from gradientmail.preflight import record, storage
 from gradientmail.protocol.patience import PatientMailbox
@@ -8,6 +9,7 @@ from gradientmail.protocol.replica import Replica
 from gradientmail.protocol.run import Run, no_run
 from gradientmail.runtime.host import Host
 from gradientmail.runtime.join import admission, vetting
+from gradientmail.runtime.join.exactness import exact_backend
 from gradientmail.runtime.member import Member, Setup
 from gradientmail.runtime.node import Node
 from gradientmail.runtime.train.model import Model
@@ -37,7 +39,8 @@ async def join(host: Host, setup: Setup, model: Model | None) -> Node:
         else:
             founding = []
             await _check(host, setup, model, Run(mailbox, manifest))
-    return await host.call(_start(setup, Run(mailbox, manifest), model, founding))
+    exact = exact_backend(setup.backend, manifest.algorithm)
+    return await host.call(_start(setup, Run(mailbox, manifest), model, founding, exact))
 
 
 async def _check(host: Host, setup: Setup, model: Model | None, run: Run) -> None:
@@ -51,7 +54,9 @@ async def _check(host: Host, setup: Setup, model: Model | None, run: Run) -> Non
             vetting.vet(model, setup.preflight, reference, run.mailbox.url)
 
 
-async def _start(setup: Setup, run: Run, model: Model | None, founding: list[Replica]) -> Node:
+async def _start(
+    setup: Setup, run: Run, model: Model | None, founding: list[Replica], exact: Backend
+) -> Node:
     framework = model.adapter.framework if model else "none"
     incarnation = await admission.claim(run, setup.learner, framework)
     member = Member(
@@ -64,7 +69,7 @@ async def _start(setup: Setup, run: Run, model: Model | None, founding: list[Rep
         clock=setup.clock,
         emit=setup.emit,
         backend=setup.backend,
-        exact_backend=setup.exact_backend,
+        exact_backend=exact,
     )
     node = Node(member, setup.poll_interval)
     try:

@@ -1,0 +1,47 @@
+"""Whether a backend may replay a run's updates, which needs NumPy's bytes."""
+
+import logging
+from collections.abc import Sequence
+
+import numpy as np
+
+from gradientmail.algorithms import DiLoCo
+from gradientmail.backends import Array, Backend, NumpyBackend
+from gradientmail.codecs import Codec, codec_named
+
+_SIZE = 8192
+_STEPS = 20
+
+
+def exact_backend(backend: Backend, algorithm: DiLoCo) -> Backend:
+    """``backend`` if it can replay a run with these settings, and NumPy otherwise."""
+    if reproduces_numpy(backend, algorithm):
+        return backend
+    logging.getLogger("gradientmail").warning(
+        "This backend does not give NumPy's bytes, so the outer step runs on NumPy."
+    )
+    return NumpyBackend()
+
+
+def reproduces_numpy(backend: Backend, algorithm: DiLoCo) -> bool:
+    """Whether decoding and the outer step give NumPy's bytes, from subnormal values to large."""
+    if isinstance(backend, NumpyBackend):
+        return True
+    codec = codec_named(algorithm.codec)
+    names = filter(None, (codec.name, codec.update_codec, codec.parting_codec))
+    return all(
+        _replay(backend, algorithm, each) == _replay(NumpyBackend(), algorithm, each)
+        for each in map(codec_named, names)
+    )
+
+
+def _replay(backend: Backend, algorithm: DiLoCo, codec: Codec) -> list[bytes]:
+    noise = np.random.default_rng(0).standard_normal((2, _SIZE))
+    start, delta = (noise * np.logspace(-44, 8, _SIZE)).astype(np.float32)
+    (decoded,) = codec.decode(backend, codec.encode(NumpyBackend(), delta), _SIZE)
+    optimizer = algorithm.optimizer()
+    weights = backend.from_numpy(start)
+    state: Sequence[Array] = [backend.from_numpy(np.zeros_like(start))] * optimizer.slots
+    for _ in range(_STEPS):
+        weights, state = optimizer.step(backend.xp, weights, state, decoded)
+    return [backend.to_numpy(array).tobytes() for array in (weights, *state)]
