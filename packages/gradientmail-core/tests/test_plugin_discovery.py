@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import gradientmail as gm
-from gradientmail import plugins
+from gradientmail import inspection, plugins
 from gradientmail.errors import MissingPluginError
 from gradientmail.mailbox import open_mailbox
 
@@ -88,3 +88,13 @@ def test_the_s3_re_export_names_the_distribution_when_it_is_absent(monkeypatch):
     monkeypatch.delitem(sys.modules, "gradientmail.mailbox.s3", raising=False)
     with pytest.raises(MissingPluginError, match="Install gradientmail-s3"):
         import gradientmail.mailbox.s3  # noqa: F401
+
+
+def test_two_plugins_that_claim_one_name_are_both_named(install, caplog, tmp_path):
+    install("dove", WORKING)
+    install("pigeon", WORKING)
+
+    (failed,) = (check for check in inspection.doctor(tmp_path / "run").checks if not check.passed)
+    assert "dove_plugin and pigeon_plugin each offer 'pigeon'" in failed.detail
+    assert "pigeon_plugin is used" in failed.detail
+    assert failed.detail in caplog.text

@@ -6,7 +6,7 @@ A plugin is a module named in the entry-point group ``gradientmail``. It marks i
 
 import functools
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from importlib.metadata import entry_points
 from typing import Any, Literal, TypeAlias
@@ -87,7 +87,26 @@ def installed() -> tuple[Plugin, ...]:
         except Exception as error:
             _logger.warning("The plugin %r failed to load: %r", entry.name, error)
             plugins.append(Plugin(entry.name, entry.value, {}, repr(error)))
-    return tuple(sorted(plugins, key=lambda plugin: plugin.name))
+    plugins.sort(key=lambda plugin: plugin.name)
+    for clash in clashes(plugins):
+        _logger.warning("%s", clash)
+    return tuple(plugins)
+
+
+def clashes(plugins: Sequence[Plugin]) -> Iterator[str]:
+    """A sentence for each name that several plugins claim. The last of them is used."""
+    claims: dict[tuple[str, str], list[Plugin]] = {}
+    for plugin in plugins:
+        for kind, offered in plugin.offers.items():
+            for name in offered:
+                claims.setdefault((kind, name), []).append(plugin)
+    for (kind, name), claimants in claims.items():
+        if len(claimants) > 1:
+            modules = " and ".join(plugin.module for plugin in claimants)
+            yield (
+                f"The plugins {modules} each offer {name!r} among their {kind}, and"
+                f" {claimants[-1].module} is used. Uninstall one, or have it use another name."
+            )
 
 
 def _offers(module: object) -> dict[str, Factories]:

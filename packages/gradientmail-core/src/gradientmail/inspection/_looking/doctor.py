@@ -92,6 +92,8 @@ def _plugins() -> Iterator[Check]:
             except Exception as failure:
                 error = f"its backend {name!r} failed to start: {failure!r}"
         yield Check(f"plugin {plugin.name}", not error, error or "; ".join(offers))
+    for clash in plugins.clashes(plugins.installed()):
+        yield Check("plugin names", False, clash)
 
 
 class _Examination:
