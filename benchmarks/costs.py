@@ -92,7 +92,9 @@ def closing(codec: str, size: int) -> dict[str, float]:
 
     async def close() -> np.ndarray:
         times = [time.perf_counter()]
-        merged = await Merger(backend, algorithm.merger, layout, contributions, [1] * 4).run()
+        merged = await Merger(
+            backend, algorithm.merger, layout, contributions, [1] * 4, [1] * 4
+        ).run()
         times.append(time.perf_counter())
         update = Payload.encode(backend, layout, codec, merged, {})
         times.append(time.perf_counter())

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from benchmarks.quality.links import Story
 from benchmarks.quality.trial import Trial
 
 SHORT, LONG = 1200, 4800
@@ -43,7 +44,51 @@ def _outer(*pairs: tuple[float, float], lr: float = Trial.lr) -> dict[str, Trial
     }
 
 
+def _late(*uploads: float, fragments: int = 2) -> Trial:
+    stories = tuple(Story(upload=cycles) for cycles in uploads)
+    return Trial(SHORT, settings={"fragments": fragments}, stories=stories)
+
+
+_JOINS = (Story(ends=0.6), Story(joins=0.1, ends=0.8), Story(joins=0.3), Story(joins=0.5))
+_KILLS = (
+    *(Story(ends=moment, killed=True) for moment in (0.2, 0.45, 0.7, 0.95)),
+    *(Story(joins=moment) for moment in (0.25, 0.5, 0.75)),
+)
+_SLEEPERS = (
+    Story(naps=((0.1, 0.2),)),
+    Story(naps=((0.3, 0.33), (0.6, 0.7))),
+    Story(naps=((0.4, 0.8),)),
+    Story(naps=((0.5, 1.02),)),
+)
+_CHURN = (
+    Story(ends=0.4, killed=True),
+    Story(naps=((0.2, 0.35),), ends=0.8),
+    Story(joins=0.1, naps=((0.6, 1.02),)),
+    Story(joins=0.3, upload=0.9),
+    Story(joins=0.45),
+)
+
 TABLES = (
+    Table(
+        "Late learners",
+        {
+            "one learner alone": Trial(SHORT, "alone"),
+            "four on time": _late(0, 0, 0, 0),
+            "one of two a cycle late": _late(0, 0.9),
+            "three of four late, by 1, 1 and 2 cycles": _late(0, 0.9, 0.9, 1.9),
+            "the same, on links that are overloaded": _late(0, 0.9, 0.9, 1.9, fragments=4),
+        },
+    ),
+    Table(
+        "Churn",
+        {
+            "one learner alone": Trial(SHORT, "alone"),
+            "joins and leaves": Trial(SHORT, stories=_JOINS),
+            "kills": Trial(SHORT, stories=_KILLS),
+            "sleepers": Trial(SHORT, stories=_SLEEPERS),
+            "all of these, and a late learner": Trial(SHORT, stories=_CHURN),
+        },
+    ),
     Table("Long run", _methods(LONG)),
     Table("Short run", _methods(SHORT)),
     Table("Codecs, long run", _codecs(LONG, "int8", "int4", "topk")),

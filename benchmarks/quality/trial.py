@@ -1,5 +1,8 @@
 """One training run, from a seed to the held-out loss of each file."""
 
+import dataclasses
+import functools
+import itertools
 import json
 import math
 import time
@@ -11,6 +14,7 @@ import torch
 
 import gradientmail as gm
 from benchmarks.quality.fleet import Fleet
+from benchmarks.quality.links import Story, play
 from benchmarks.quality.model import Copies
 from benchmarks.quality.text import Text
 
@@ -29,6 +33,7 @@ class Trial:
         delay: The steps between a delta and its commit.
         batches: The windows that each learner trains on in a step.
         lr: The peak learning rate of AdamW.
+        stories: If given, these machines take part, under the simulator's clock.
     """
 
     steps: int
@@ -37,6 +42,7 @@ class Trial:
     delay: int = DELAY
     batches: tuple[int, ...] = (BATCH,) * LEARNERS
     lr: float = 3e-3
+    stories: tuple[Story, ...] = ()
 
     @property
     def algorithm(self) -> gm.DiLoCo:
@@ -48,6 +54,8 @@ class Trial:
         parts["lr"] = self.lr
         if self.method == "sessions":
             parts |= {"delay": self.delay, "batches": self.batches, **self.algorithm.to_dict()}
+        if self.stories:
+            parts["stories"] = [dataclasses.astuple(story) for story in self.stories]
         text = " ".join(f"{name}={json.dumps(value)}" for name, value in parts.items())
         return text.replace('"', "").replace(", ", ",")
 
@@ -56,7 +64,13 @@ class Trial:
         began, together = time.process_time(), self.method == "sessions"
         model = Copies(LEARNERS if together else 1, seed)
         result: dict[str, object] = {}
-        if together:
+        if self.stories:
+            training = functools.partial(self.train_one, text, seed)
+            mailbox = play(
+                self.stories, self.algorithm, self.steps, lambda: Copies(1, seed), training
+            )
+            gm.load((model := Copies(1, seed)).module(0), mailbox)
+        elif together:
             modules = [model.module(index) for index in range(LEARNERS)]
             fleet = Fleet(modules, self.algorithm, self.delay)
             for _ in self.train(model, text, seed):
@@ -91,5 +105,17 @@ class Trial:
                 loss = model.losses(ours[None]).mean()
             optimizer.zero_grad()
             loss.backward()
+            optimizer.step()
+            yield
+
+    def train_one(self, text: Text, seed: int, model: Copies, number: int, clock):
+        """One machine. It warms up by its own steps, and decays by the run's clock."""
+        optimizer = torch.optim.AdamW(model.weights.values(), betas=(0.9, 0.99), fused=True)
+        generator = np.random.default_rng([seed, number])
+        for step in itertools.count():
+            decay = 0.55 + 0.45 * math.cos(math.pi * min(clock() / self.steps, 1))
+            optimizer.param_groups[0]["lr"] = self.lr * min((step + 1) / WARM_UP, decay)
+            optimizer.zero_grad()
+            model.losses(text.batch(generator, 1, BATCH)).mean().backward()
             optimizer.step()
             yield

@@ -50,8 +50,7 @@ def load_base(name: str):
 
 def train(model, tokenizer, texts, options) -> None:
     optimizer = torch.optim.AdamW((p for p in model.parameters() if p.requires_grad), lr=2e-3)
-    # In a run of a few cycles, momentum overshoots with no steps left to correct it.
-    algorithm = gm.DiLoCo(sync_every=6, fragments=2, codec="int8", outer_momentum=0.0)
+    algorithm = gm.DiLoCo(sync_every=6, fragments=2, codec="int8")
     model.train()
     with gm.Session(
         model, algorithm=algorithm, mailbox=options.mailbox, learner_id=options.id

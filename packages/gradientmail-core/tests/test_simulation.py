@@ -1,6 +1,5 @@
 import asyncio
 import dataclasses
-import functools
 import gc
 import logging
 import os
@@ -11,20 +10,19 @@ from collections import Counter
 import pytest
 
 import gradientmail as gm
+from gradientmail.algorithms.policy import plan_round
 from gradientmail.mailbox.memory import MemoryMailbox
 from gradientmail.protocol import keys
 from gradientmail.protocol.patience import PatientMailbox
 from gradientmail.rounds import keeping, screening
 from gradientmail.rounds.roster import Roster
 from gradientmail.runtime import leaving
+from gradientmail.runtime.close import proposal
 from gradientmail.runtime.follow import keeper
 from gradientmail.runtime.train.corrections import Settlement
-from gradientmail.testing import Faults
-from gradientmail.testing.simulation.audit import Audit
-from gradientmail.testing.simulation.learners import Job, Life, Machine
 from gradientmail.testing.simulation.loop import SimulatedLoop
 from gradientmail.testing.simulation.scenario import simulate
-from gradientmail.testing.simulation.store import WatchedStore
+from support.worlds import World, simulated
 
 pytestmark = pytest.mark.simulation
 
@@ -74,12 +72,25 @@ async def find_nothing(*_):
     return []
 
 
+def plan_as_if_punctual(deltas, settings, expected):
+    fresh = [dataclasses.replace(delta, age=0.0, rivals=set()) for delta in deltas]
+    return plan_round(
+        fresh, settings, expected if all(delta.parting for delta in deltas) else set()
+    )
+
+
+def plan_timidly(deltas, settings, expected):
+    return plan_round(deltas, dataclasses.replace(settings, outer_lr=0.05), expected)
+
+
 BUGS = {
     "records are not create-once": (PatientMailbox, "decide", overwrite, "two histories"),
     "settled deltas are forgotten": (screening, "spend", lambda *_: (), "does not count once"),
     "committed work stays in the weights": (
-        Settlement, "listed", lambda round, *_: Settlement(round, True), "wrong weights",
+        Settlement, "listed", lambda record, *_: Settlement(record.round, True), "wrong weights",
     ),
+    "late deltas count in full": (proposal, "plan_round", plan_as_if_punctual, "got worse"),
+    "commits barely move the model": (proposal, "plan_round", plan_timidly, "one learner's"),
     "leavers do not flush": (leaving, "leave", leave_without_flushing, "does not count once"),
     "sweeps take a live update": (
         keeping.Kept, "update", lambda self, version: version > self._floor + 1, "need it",
@@ -95,45 +106,6 @@ def test_the_checks_catch_a_planted_bug(monkeypatch, bug):
     monkeypatch.setattr(owner, name, broken)
 
     assert any(symptom in " ".join(simulate(seed).violations) for seed in range(100))
-
-
-class World:
-    """A run without faults of its own, for stories that would take minutes on a real clock."""
-
-    def __init__(self, store=None, width=64, retention=None, **settings):
-        algorithm = gm.DiLoCo(**{"sync_every": 20, "fragments": 2, **settings})
-        self.job = Job(algorithm=algorithm, width=width, part_size=1 << 20)
-        self.store, self.lives, self._retention = store or WatchedStore(), [], retention
-        self.audit = Audit(self.job, self.store, self.lives)
-
-    def start(self, name, step=0.1, close_timeout=600, **link):
-        options = gm.Options(retention=self._retention, close_timeout=close_timeout)
-        link = Faults(latency=0.03, **link)
-        machine = Machine(name=name, step_seconds=step, link=link, options=options)
-        self.lives.append(
-            life := Life(len(self.lives), self.job, machine, self.store, seed=len(self.lives))
-        )
-        life.on_replica = self.audit.saw
-        return life
-
-    async def finish(self):
-        for life in self.lives:
-            life.leaving = True
-        await asyncio.wait([life.task for life in self.lives])
-        assert list(self.audit.findings()) == []
-
-    def share(self, name):
-        return sum(name in {p.learner for p in r.participants} for r in self.store.log) / len(
-            self.store.log
-        )
-
-
-def simulated(test):
-    @functools.wraps(test)
-    def run(**arguments):
-        SimulatedLoop(0).run(test(**arguments))
-
-    return run
 
 
 @pytest.mark.parametrize("settings", [{}, {"fragments": 1, "sync_every": 10}], ids=str)

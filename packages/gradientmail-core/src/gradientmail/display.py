@@ -28,3 +28,10 @@ def counted(number: int, noun: str) -> str:
 def as_text(name: str) -> str:
     """Spell out control characters, which a terminal would obey and a page would hide."""
     return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in name)
+
+
+def percent(share: float) -> str:
+    """A share, with a decimal or two if it would otherwise read as nothing."""
+    if share == 0 or share >= 0.01:
+        return f"{share:.0%}"
+    return f"{share:.1%}" if share >= 0.001 else f"{share:.2%}"

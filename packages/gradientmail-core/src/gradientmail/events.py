@@ -100,6 +100,19 @@ class DeltaRejected(Event):
 
 
 @dataclass(frozen=True)
+class OutlierFound(Event):
+    """For several rounds, a learner's deltas have been ``factor`` times as long as the others'."""
+
+    learner: str
+    factor: float
+    level = logging.WARNING
+    _sentence = (
+        "{learner!r} moves the model {factor:,.0f} times as far as the other learners, which can"
+        " spoil their work. Compare their learning rates."
+    )
+
+
+@dataclass(frozen=True)
 class FallingBehind(Event):
     """This node's link cannot carry the run. ``advice`` names settings that would fit."""
 

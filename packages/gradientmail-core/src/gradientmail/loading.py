@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from gradientmail.adapters import adapt
 from gradientmail.clock import MonotonicClock
+from gradientmail.learner import tenancy
 from gradientmail.learner.background import run_blocking
 from gradientmail.mailbox import Location, open_mailbox
 from gradientmail.protocol.checkpoints import replica_at, resolve
@@ -27,6 +28,8 @@ from gradientmail.settings import Options
 def load(model: object, mailbox: Location, *, round: int | str | None = None) -> None:
     """Copy a run's commit into ``model``. It only reads, and on an error changes nothing.
 
+    A session that still has the model is ended, as it would publish the change as work.
+
     Args:
         model: Anything that ``Session`` takes. Its frozen tensors must be the run's.
         mailbox: A URL, a folder or a ``Mailbox``.
@@ -37,7 +40,9 @@ def load(model: object, mailbox: Location, *, round: int | str | None = None) ->
     run = run_blocking(open_run(mailbox))
     target.check(run.manifest, run.mailbox.url, training=False)
     assembler = Assembler(run.manifest)
-    for replica in run_blocking(_replicas(run, round)):
+    replicas = run_blocking(_replicas(run, round))
+    tenancy.evict(target, "gm.load")
+    for replica in replicas:
         for name, values in assembler.tensors(replica):
             target.assign({name: values})
 

@@ -36,6 +36,8 @@ class Session(Learner):
         poll_interval: Seconds between looks at the mailbox. By default they follow the run's pace.
         options: Roles, deadlines and retention.
         preflight: A loss and gradients that the founder records, and joiners must reproduce.
+        on_weights_changed: Called on your thread whenever the run's weights have been written to
+            the model. An optimizer with its own copy of them needs this to take the change.
     """
 
     _may_close_rounds = True
@@ -52,6 +54,7 @@ class Session(Learner):
         poll_interval: float | None = None,
         options: Options | None = None,
         preflight: Preflight | None = None,
+        on_weights_changed: Callable[[], object] | None = None,
     ) -> None:
         super().__init__(
             model,
@@ -63,5 +66,6 @@ class Session(Learner):
             poll_interval=poll_interval,
             options=options,
             preflight=preflight,
+            on_weights_changed=on_weights_changed,
         )
         self.start()

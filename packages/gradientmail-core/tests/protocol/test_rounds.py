@@ -40,11 +40,15 @@ def test_an_outage_does_not_run_a_lease_out():
     assert roster.training() == {"peer"}
 
 
-def test_a_cohort_holds_those_who_left_since_and_no_leftover_lease():
-    roster = roster_of(lease("leftover"), lease("leaver"), lease("hub", "serving"))
-    for second in (3, 6):
-        roster.observe({lease("leftover"): "tag"}, at=second)
-    assert (roster.cohort(since=0), roster.cohort(since=4)) == ({"leaver"}, set())
+def test_only_learners_that_have_stepped_and_show_life_are_working():
+    unstepped = LeaseKey("unstepped", 1, 1, "training", True, 5000)
+    live = [lease("busy"), lease("leaver", "leaving"), lease("hub", "serving"), unstepped]
+    roster = roster_of(lease("leftover"), *live)
+    assert (roster.working(), roster.doubtful()) == (set(), {"leftover", "busy", "leaver"})
+
+    for second in (2, 4):
+        roster.observe({lease("leftover"): "tag"} | dict.fromkeys(live, str(second)), at=second)
+    assert (roster.working(), roster.doubtful()) == ({"busy", "leaver"}, set())
 
 
 def test_closers_take_turns_with_servers_first_and_slow_links_last():

@@ -126,6 +126,29 @@ def test_topk_keeps_what_it_drops_outside_the_weights_and_lets_it_fade(mailbox):
         assert arrays["a"][[0, 64, 128]].tolist() == pytest.approx([8, 0.95 * 2, 0])
 
 
+@pytest.mark.parametrize("learners", [1, 3])
+def test_topk_flushes_what_it_has_held_back_when_its_learners_leave(mailbox, learners):
+    models = [model(size=4096, names="a") for _ in range(learners)]
+    settings = {"sync_every": 1, "overlap_steps": 0, "codec": "topk"}
+    sessions = [join(arrays, mailbox, f"n{i}", **settings) for i, arrays in enumerate(models)]
+    in_parallel(*(lambda i=i: train(sessions[i], models[i], by=2 + i) for i in range(learners)))
+    assert np.count_nonzero(models[0]["a"]) == 64
+    for session in sessions:
+        session.close()
+
+    np.testing.assert_allclose(models[-1]["a"], 2 + (learners - 1) / 2, rtol=1e-5)
+
+
+def test_topk_flushes_a_correction_that_was_made_in_every_cycle_only_once(mailbox):
+    arrays = model(size=4096, names="a")
+    with join(arrays, mailbox, sync_every=1, overlap_steps=0, codec="topk") as session:
+        for _ in range(10):
+            arrays["a"][:] = 1
+            session.step()
+
+    assert arrays["a"][-1] == pytest.approx(1)
+
+
 def test_a_sparse_round_commits_exactly_the_mean_over_all_participants(mailbox):
     models = {name: model(size=4096, names="w") for name in "ab"}
     settings = {"sync_every": 1, "overlap_steps": 0, "codec": "topk"}

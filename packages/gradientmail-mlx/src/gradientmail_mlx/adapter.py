@@ -1,7 +1,7 @@
 """The adapter for ``mlx.nn.Module``."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass
 from typing import Any
 
@@ -122,6 +122,11 @@ class MlxAdapter(Adapter):
             place = self._place(region.name)
             place.write(np.reshape(flat, place.shape(region.rows)), region.rows, keep)
         self._evaluate(region.name for region in values)
+
+    def identities(self, names: Sequence[str]) -> Set[Hashable]:
+        places = self._places
+        slots = [places[name].slot for name in names if name in places]
+        return {(id(slot.holder), slot.key) for slot in slots}
 
     def defer(self, loss: Any) -> Callable[[], float]:
         if isinstance(loss, mx.array):

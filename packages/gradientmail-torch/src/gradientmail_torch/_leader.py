@@ -1,6 +1,6 @@
 """Rank 0 holds the session. The other ranks follow its orders while it is inside a call."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence, Set
 from typing import Any, TypeVar
 
 import torch
@@ -20,8 +20,12 @@ class Leader(Adapter):
 
     framework = "torch"
 
-    def __init__(self, group: Group, shards: Shards) -> None:
-        self._group, self._shards = group, shards
+    def __init__(
+        self, group: Group, shards: Shards, on_weights_changed: Callable[[], object] | None
+    ) -> None:
+        self._group = group
+        self._shards = shards
+        self._on_weights_changed = on_weights_changed
 
     def together(self, call: Callable[[], T]) -> T:
         """Make ``call`` on rank 0. Every rank returns its result, or raises its error."""
@@ -63,6 +67,14 @@ class Leader(Adapter):
     def write(self, values: Mapping[Region, Floats], keep: float = 0.0) -> None:
         self._order("scatter", {region: as_tensor(flat) for region, flat in values.items()}, keep)
 
+    def identities(self, names: Sequence[str]) -> Set[Hashable]:
+        return self._shards.identities(names)
+
+    def weights_changed(self) -> None:
+        """Call the user's function on every rank, as each has an optimizer of its own."""
+        if self._on_weights_changed is not None:
+            self._order("changed")
+
     def _order(
         self,
         kind: str,
@@ -87,6 +99,8 @@ class Leader(Adapter):
         try:
             if kind == "schema":
                 return self._shards.schema()
+            if kind == "changed" and self._on_weights_changed is not None:
+                self._on_weights_changed()
             for region, tensor in tensors.items():
                 if kind == "gather":
                     self._shards.gather(region, tensor)

@@ -1,6 +1,6 @@
 """Moves tensors between rank 0's host memory and the ranks that hold them, one at a time."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence, Set
 from typing import Any, TypeAlias
 
 import torch
@@ -71,6 +71,10 @@ class Shards:
         self._boxes = [boxes for _, boxes in answers]
         self._shapes = {spec.name: spec.shape for spec in schema.parameters}
         return schema
+
+    def identities(self, names: Sequence[str]) -> Set[Hashable]:
+        """See ``Adapter.identities``. This one concerns this rank alone."""
+        return self._local.identities(names)
 
     def empty(self, name: str) -> torch.Tensor:
         """Host memory for a whole tensor."""

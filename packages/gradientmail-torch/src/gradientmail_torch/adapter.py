@@ -1,6 +1,6 @@
 """The adapter for ``torch.nn.Module``."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence, Set
 from typing import ClassVar
 
 import torch
@@ -92,6 +92,11 @@ class TorchAdapter(Adapter):
     def write(self, values: Mapping[Region, Floats], keep: float = 0.0) -> None:
         for region, flat in values.items():
             _transfer.write(self._stored(region.name)[region.index], flat, keep)
+
+    def identities(self, names: Sequence[str]) -> Set[Hashable]:
+        places = self._places
+        slots = [places[name][0] for name in names if name in places]
+        return {(id(slot.owner), slot.attribute) for slot in slots}
 
     def _stored(self, name: str) -> torch.Tensor:
         """A view of the tensor in its stored layout, outside autograd."""

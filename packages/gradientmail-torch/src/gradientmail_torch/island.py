@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import signal
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from types import TracebackType
 from typing import Any, Self
 
@@ -34,6 +34,7 @@ class Island:
         model: The module, after wrapping or sharding.
         adapter_options: The keywords of ``TorchAdapter``, such as ``rename``.
         options: As for ``Session``.
+        on_weights_changed: As for ``Session``. Each rank's own is called.
         arguments: The other keywords of ``Session``. Only those of rank 0 count.
 
     Attributes:
@@ -48,6 +49,7 @@ class Island:
         *,
         adapter_options: Mapping[str, Any] | None = None,
         options: gm.Options | None = None,
+        on_weights_changed: Callable[[], object] | None = None,
         **arguments: Any,
     ) -> None:
         if not isinstance(model, torch.nn.Module):
@@ -55,7 +57,8 @@ class Island:
         self._options = options or gm.Options()
         # Longer than any wait of rank 0, which has the better error to give.
         self._group = Group(self._options.stall_timeout + self._options.close_timeout)
-        self._leader = Leader(self._group, Shards(self._group, model, dict(adapter_options or {})))
+        shards = Shards(self._group, model, dict(adapter_options or {}))
+        self._leader = Leader(self._group, shards, on_weights_changed)
         self._session: gm.Session
         self._samples = 0
         # A flush needs every rank, so a signal waits for a step that all have agreed on.
@@ -66,7 +69,12 @@ class Island:
         self._ended = False
 
         def join() -> tuple[str, gm.DiLoCo, gm.Progress]:
-            session = self._session = gm.Session(self._leader, options=options, **arguments)
+            session = self._session = gm.Session(
+                self._leader,
+                options=options,
+                on_weights_changed=self._leader.weights_changed,
+                **arguments,
+            )
             return session.learner_id, session.algorithm, session.progress
 
         try:

@@ -1,7 +1,7 @@
 """The interface between gradientmail and a framework's model."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence, Set
 from typing import Any, ClassVar
 
 import numpy as np
@@ -13,9 +13,9 @@ from gradientmail.serialization import Floats, Region, Schema, TensorBytes
 class Adapter(ABC):
     """Reads and writes a model's tensors, under their stored names and in their stored layouts.
 
-    Every method is called on the training thread. ``schema``, ``snapshot`` and ``apply`` are all
-    that an adapter needs. Override ``read`` and ``write``, which run inside ``step()``, to spare
-    them their extra copies.
+    Every method but ``identities`` is called on the training thread. ``schema``, ``snapshot`` and
+    ``apply`` are all that an adapter needs. Override ``read`` and ``write``, which run inside
+    ``step()``, to spare them their extra copies.
     """
 
     framework: ClassVar[str] = "unknown"
@@ -54,6 +54,13 @@ class Adapter(ABC):
         for region, flat in values.items():
             write_array(arrays[region.name][region.index], flat, keep)
         self.apply({name: TensorBytes.from_numpy(array) for name, array in arrays.items()})
+
+    def identities(self, names: Sequence[str]) -> Set[Hashable]:
+        """Values that another adapter of the same tensors would give too, such as their ``id``.
+
+        They show when a second session joins with a model. This may be called from any thread.
+        """
+        return {id(self)}
 
     def defer(self, loss: Any) -> Callable[[], float]:
         """A function that gives ``loss`` as a float on a background thread. This must not wait."""

@@ -1,6 +1,6 @@
 """The adapter for a dict of NumPy arrays."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence, Set
 from typing import Any
 
 import numpy as np
@@ -77,3 +77,6 @@ class NumpyAdapter(Adapter):
     def write(self, values: Mapping[Region, Floats], keep: float = 0.0) -> None:
         for region, flat in values.items():
             write_array(self._arrays[region.name][region.index], flat, keep)
+
+    def identities(self, names: Sequence[str]) -> Set[Hashable]:
+        return {id(self._arrays[name]) for name in names if name in self._arrays}

@@ -6,6 +6,7 @@ A learner keeps one ``Residual`` for each fragment::
     residual = decay * residual + work - sent     # after_commit, if a round merges it
 
 The residual moves only on a commit, so a delta that expires or is damaged leaves no trace in it.
+A learner that leaves sends the residual too: see ``flush``.
 """
 
 from collections.abc import Iterable
@@ -22,9 +23,15 @@ Blocks: TypeAlias = Iterable[tuple[slice, Floats]]
 
 @dataclass(frozen=True)
 class Residual:
-    """What has left a learner's weights without being sent. It starts as None, for zeros."""
+    """What has left a learner's weights without being sent.
+
+    Attributes:
+        values: None for zeros.
+        deltas: How many deltas have added to it, each counted as far as it has not decayed.
+    """
 
     values: Floats | None = None
+    deltas: float = 0.0
 
 
 def to_send(residual: Residual, decay: float, work: Floats) -> Floats:
@@ -44,4 +51,17 @@ def after_commit(
         values[span] += block
     for span, block in sent:
         values[span] -= block
-    return Residual(values)
+    if not values.any():
+        return Residual()
+    return Residual(values, decay * residual.deltas + 1)
+
+
+def flush(residual: Residual) -> Floats | None:
+    """What a parting delta takes along: the mean of what the earlier ones left out.
+
+    What is left out also leaves the learner's weights, so the learner does much of it again in
+    every cycle. The sum holds those corrections many times over, and would overshoot.
+    """
+    if residual.values is None:
+        return None
+    return residual.values / np.float32(residual.deltas)

@@ -1,11 +1,25 @@
-"""What a round makes of its deltas: their weights, the outer step, and the update's codec."""
+"""What a round makes of its deltas: their weights, the outer step, and the update's codec.
 
-from collections.abc import Sequence
+A delta corrects the errors that the model had when the work was done. If other commits have
+corrected them since, it corrects them twice, and a run of such deltas diverges. So rounds keep
+account of **pull**: a whole round has a pull of 1, which its deltas share by their weights.
+
+- A delta's **age** is the pull that was committed since its work was done. Below 1 it is fresh.
+- A stale delta pulls ``1 / (1 + age)**2`` of its share, and the fresh ones take up the rest.
+- Fresh work that reaches several rounds shares one pull of 1, so it averages instead of summing.
+- A round with at most half of that pull, or with parting deltas alone, takes a plain step of its
+  pull. It neither uses the outer optimizer's state nor changes it.
+"""
+
+from collections.abc import Sequence, Set
 from dataclasses import dataclass
 
 from gradientmail.algorithms.diloco import DiLoCo
 from gradientmail.algorithms.outer import OuterStep
 from gradientmail.codecs import codec_named
+
+# Pulls that should add up to 1 may fall short of it by rounding.
+_STALE = 1 - 1e-6
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -13,58 +27,151 @@ class Work:
     """What a closer knows of a delta before it reads the values.
 
     Attributes:
+        age: The pull that was committed since the work was done.
+        rivals: The learners whose deltas that pull came from.
         parting: Whether its learner is leaving.
-        cohort: How many learners were training while this work was done.
         absolute: Whether its learner sent the weights themselves.
     """
 
+    learner: str
     steps: int
     samples: int
     codec: str
+    age: float = 0.0
+    rivals: Set[str] = frozenset()
     parting: bool = False
-    cohort: int = 1
     absolute: bool = False
 
+    @property
+    def stale(self) -> bool:
+        return self.age >= _STALE
 
-@dataclass(frozen=True)
+    @property
+    def worth(self) -> float:
+        """The part of its share that the delta keeps."""
+        return 1 / (1 + self.age) ** 2 if self.stale else 1.0
+
+
+@dataclass(frozen=True, kw_only=True)
 class RoundPlan:
     """How to turn some deltas into the next version.
 
     Attributes:
         weights: Each delta's weight in the merge. At least one is positive.
+        scales: What each delta is multiplied by before the merge.
+        pull: How much of a whole round this is.
         step: The outer step on the merged delta. None commits the only delta's own weights.
         codec: The codec of the update.
     """
 
     weights: tuple[float, ...]
+    scales: tuple[float, ...]
+    pull: float
     step: OuterStep | None
     codec: str
 
 
-def plan_round(deltas: Sequence[Work], settings: DiLoCo) -> RoundPlan:
-    """The plan for a round of one or more deltas."""
-    return RoundPlan(_weights(deltas, settings), _step(deltas, settings), _codec(deltas))
+def plan_round(
+    deltas: Sequence[Work], settings: DiLoCo, expected: Set[str] = frozenset()
+) -> RoundPlan:
+    """The plan for a round of one or more deltas.
 
-
-def _weights(deltas: Sequence[Work], settings: DiLoCo) -> tuple[float, ...]:
-    weights = tuple(
-        settings.weight(delta.steps, delta.samples) if delta.steps else 0.0 for delta in deltas
+    Args:
+        expected: The learners that have work of this time, in this round or still to come.
+    """
+    weights = _weights(deltas, settings)
+    stale = _stale_pulls(deltas, weights, expected)
+    fresh = [
+        delta for delta, weight in zip(deltas, weights, strict=True) if weight and not delta.stale
+    ]
+    pull = sum(stale)
+    whole = False
+    if fresh:
+        pull += _fresh_pull(deltas, weights, expected, pull)
+        whole = pull > 0.5 and not all(delta.parting for delta in deltas)
+    if whole:
+        pull = 1.0
+    scales = (1.0,) * len(deltas)
+    if any(stale) and settings.merger.weighted:
+        weights = _discounted(weights, stale, pull)
+    elif any(stale):
+        # Such a merge ignores weights, so the stale deltas themselves are shortened.
+        most = max(delta.worth for delta, weight in zip(deltas, weights, strict=True) if weight)
+        scales = tuple(delta.worth / most for delta in deltas)
+    return RoundPlan(
+        weights=tuple(weights),
+        scales=scales,
+        pull=pull if any(delta.steps or delta.parting for delta in deltas) else 0.0,
+        step=_step(deltas, settings, pull, whole),
+        codec=_codec(deltas),
     )
+
+
+def _weights(deltas: Sequence[Work], settings: DiLoCo) -> list[float]:
+    """The weights by the run's rule. A stale delta gets none for the steps that its delay added."""
+    usual = max([settings.sync_every, *(delta.steps for delta in deltas if not delta.stale)])
+    weights = []
+    for delta in deltas:
+        if not delta.steps:
+            weights.append(0.0)
+        elif delta.steps <= usual:
+            weights.append(settings.weight(delta.steps, delta.samples))
+        else:
+            weights.append(settings.weight(usual, round(delta.samples * usual / delta.steps)))
     if not any(weights):
-        return (1.0,) * len(deltas)
-    return weights
+        return [1.0] * len(deltas)
+    # A parting delta without steps holds a codec's residual, which is about a cycle's work.
+    return [
+        max(weights) if delta.parting and not delta.steps else weight
+        for delta, weight in zip(deltas, weights, strict=True)
+    ]
 
 
-def _step(deltas: Sequence[Work], settings: DiLoCo) -> OuterStep | None:
-    if len(deltas) == 1 and deltas[0].absolute:
+def _stale_pulls(
+    deltas: Sequence[Work], weights: Sequence[float], expected: Set[str]
+) -> list[float]:
+    """Each stale delta's pull, and zero for the others."""
+    names = {delta.learner for delta in deltas}
+    present = sum(weight > 0 for weight in weights)
+    total = sum(weights)
+    pulls = []
+    for delta, weight in zip(deltas, weights, strict=True):
+        if delta.stale:
+            absent = len((expected | delta.rivals) - names)
+            pulls.append(weight / total * present / (present + absent) * delta.worth)
+        else:
+            pulls.append(0.0)
+    return pulls
+
+
+def _fresh_pull(
+    deltas: Sequence[Work], weights: Sequence[float], expected: Set[str], stale_pull: float
+) -> float:
+    """What is left of a pull of 1, less the shares of the learners that are still to come."""
+    counted = [delta for delta, weight in zip(deltas, weights, strict=True) if weight]
+    freshest = min(counted, key=lambda delta: delta.age)
+    awaited = len(expected - freshest.rivals - {delta.learner for delta in deltas})
+    present = sum(not delta.stale for delta in counted)
+    return (1 - freshest.age) * (1 - stale_pull) * present / (present + awaited)
+
+
+def _discounted(weights: Sequence[float], stale: Sequence[float], pull: float) -> list[float]:
+    """Weights that give the stale deltas their pulls. The fresh ones keep theirs."""
+    fresh = sum(weight for weight, own in zip(weights, stale, strict=True) if not own)
+    per_pull = fresh / (pull - sum(stale)) if fresh else sum(weights)
+    return [own * per_pull or weight for weight, own in zip(weights, stale, strict=True)]
+
+
+def _step(deltas: Sequence[Work], settings: DiLoCo, pull: float, whole: bool) -> OuterStep | None:
+    if len(deltas) == 1 and deltas[0].absolute and pull == 1:
         return None
-    if all(delta.parting for delta in deltas):
-        # Parting deltas come one by one. At full weight they would sum instead of averaging.
-        share = len(deltas) / max(delta.cohort for delta in deltas)
-        return OuterStep(optimizer="nesterov", lr=min(share, 1.0), momentum=0.0)
-    return OuterStep(
-        optimizer=settings.outer_optimizer, lr=settings.outer_lr, momentum=settings.momentum
-    )
+    if whole:
+        return OuterStep(
+            optimizer=settings.outer_optimizer, lr=settings.outer_lr, momentum=settings.momentum
+        )
+    if not all(delta.parting for delta in deltas):
+        pull *= min(settings.outer_lr, 1.0)
+    return OuterStep(optimizer="nesterov", lr=pull, momentum=0.0)
 
 
 def _codec(deltas: Sequence[Work]) -> str:

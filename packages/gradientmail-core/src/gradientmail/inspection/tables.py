@@ -2,11 +2,21 @@
 
 from collections.abc import Callable
 
-from gradientmail.display import counted, duration, size
+from gradientmail.display import counted, duration, percent, size
 from gradientmail.inspection._looking.learners import LearnerStatus
 from gradientmail.inspection._looking.status import Status
 
-COLUMNS = ("learner", "framework", "state", "step", "uplink", "rounds", "committed", "loss")
+COLUMNS = (
+    "learner",
+    "framework",
+    "state",
+    "step",
+    "uplink",
+    "rounds",
+    "committed",
+    "weight",
+    "loss",
+)
 
 
 def summary(status: Status) -> str:
@@ -42,6 +52,7 @@ def cells(learner: LearnerStatus) -> tuple[str, ...]:
         _known(learner.upload_speed, lambda speed: f"{size(speed)}/s"),
         _known(learner.round_share, "{:.0%}".format),
         _known(learner.committed_share, lambda share: f"{about}{share:.0%}"),
+        _known(learner.weight_share, percent),
         _known(learner.loss, "{:.4g}".format),
     )
 

@@ -13,6 +13,7 @@ from gradientmail.algorithms import DiLoCo
 from gradientmail.backends import Backend
 from gradientmail.errors import ConfigurationError, GradientMailError, StalledError
 from gradientmail.events import Event
+from gradientmail.learner import tenancy
 from gradientmail.learner.arguments import check_loss, make_setup, sample_count
 from gradientmail.learner.background import Background, drive
 from gradientmail.learner.signals import SignalGuard
@@ -47,7 +48,13 @@ class Learner:
         poll_interval: float | None = None,
         options: Options | None = None,
         preflight: Preflight | None = None,
+        on_weights_changed: Callable[[], object] | None = None,
     ) -> None:
+        if on_weights_changed is not None and not callable(on_weights_changed):
+            raise ConfigurationError(
+                f"on_weights_changed must be a function, not {on_weights_changed!r}."
+            )
+        self._on_weights_changed = on_weights_changed or (lambda: None)
         self._adapter = adapt(adapter)
         self._setup = make_setup(
             mailbox, algorithm, learner_id, backend, poll_interval, on_event, options, preflight
@@ -84,7 +91,10 @@ class Learner:
         trainer = None
         try:
             node = drive(join(self._background, self._setup, model))
-            trainer = Trainer(self._background, node, model, self._signals.shield)
+            trainer = Trainer(
+                self._background, node, model, self._signals.shield, self._on_weights_changed
+            )
+            tenancy.evict(model, f"the session {self.learner_id!r}")
             drive(trainer.align())
         except BaseException:
             if trainer is not None:
@@ -95,6 +105,7 @@ class Learner:
             self._setup, algorithm=self._setup.algorithm or node.log.algorithm
         )
         self._trainer = trainer
+        tenancy.move_in(self, model)
 
     def step(self, samples: int = 1, loss: Any = None) -> None:
         """Report one optimizer step. Call it after the step, when the weights may change.
@@ -216,12 +227,34 @@ class Learner:
             raise ConfigurationError("on_event must not call the session. Set a flag instead.")
         return self._trainer
 
+    def _evict(self, successor: str) -> None:
+        """End this session, because ``successor`` is about to overwrite its model."""
+        if self._background.inherited:
+            return
+        if self._evaluating:
+            raise ConfigurationError(
+                f"The model is inside a committed() block of {self.learner_id!r}, so {successor}"
+                " cannot have it. Leave the block first, or use a copy of the model."
+            )
+        if (trainer := self._trainer) is None:
+            return
+        lost = trainer.node.odometer.steps - trainer.settled
+        self.abandon()
+        self._unavailable = f"was ended when {successor} took its model"
+        logging.getLogger("gradientmail").warning(
+            "The learner %r %s. It drops up to %d steps. Close a session to keep them.",
+            self.learner_id,
+            self._unavailable,
+            lost,
+        )
+
     def _end(self, timeout: float | None) -> None:
         if self._evaluating:
             raise ConfigurationError("Leave the committed() block before closing.")
         if self._trainer is None or self._background.inherited:
             return
         trainer, self._trainer = self._joined(), None
+        tenancy.move_out(self)
         self._unavailable = "is closed. Make a new Session to join again"
         hurry = functools.partial(
             leaving.give_up_after, trainer, self._setup.options.signal_timeout

@@ -152,7 +152,10 @@ class DeltaKey:
 
 @dataclass(frozen=True, order=True)
 class LeaseKey:
-    """A node's lease. It moves to a new key, a higher ``revision``, when its state changes."""
+    """A node's lease. It moves to a new key, a higher ``revision``, when its state changes.
+
+    It also moves at the learner's first step. Until then its revision is odd.
+    """
 
     learner: str
     incarnation: int
@@ -160,6 +163,11 @@ class LeaseKey:
     state: State
     closes: bool
     milliseconds: int
+
+    @property
+    def has_stepped(self) -> bool:
+        """Whether this is a learner that has taken a step, and has not fallen idle."""
+        return self.revision % 2 == 0 and self.state in ("training", "leaving")
 
     def __str__(self) -> str:
         return (

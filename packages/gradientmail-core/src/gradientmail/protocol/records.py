@@ -35,7 +35,9 @@ class DeltaHeader(Struct, frozen=True, kw_only=True):
     Attributes:
         norms: The norm of each trainable region of the decoded delta.
         parting: Whether its learner is leaving.
-        cohort: How many learners were training while this work was done.
+        cohort: How many learners were training as it left. Only the first release reads this.
+        basis: The version on which the middle one of its steps was taken. The first release does
+            not say.
         absolute: The payload holds the weights themselves, which a lone leaver commits exactly.
     """
 
@@ -46,6 +48,7 @@ class DeltaHeader(Struct, frozen=True, kw_only=True):
     loss: float | None = None
     parting: bool = False
     cohort: Annotated[int, Meta(ge=1)] = 1
+    basis: Count | None = None
     absolute: bool = False
     pace: Pace = Pace()
 
@@ -67,9 +70,11 @@ class Participant(_Listed, frozen=True, kw_only=True):
     Attributes:
         steps: The steps whose work it holds.
         tokens: The samples that those steps reported.
-        weight: Its weight in the merge, relative to the other participants'.
+        weight: Its weight in the merge, relative to the other participants', after any discount.
         size: Its encoded bytes.
         late: Whether it was meant for an earlier round.
+        missed: How many of its fragment's rounds it came too late for.
+        age: The pull that other rounds had committed since its work was done.
     """
 
     steps: Count
@@ -79,6 +84,8 @@ class Participant(_Listed, frozen=True, kw_only=True):
     size: Count
     loss: float | None = None
     late: bool = False
+    missed: Count = 0
+    age: Amount = 0.0
     parting: bool = False
     pace: Pace = Pace()
 
@@ -101,13 +108,18 @@ class Spent(_Listed, frozen=True, kw_only=True):
 
 
 class Update(Struct, frozen=True, kw_only=True):
-    """Where a round's merged delta is stored. Without a ``step``, it holds the new weights."""
+    """Where a round's merged delta is stored. Without a ``step``, it holds the new weights.
+
+    Attributes:
+        pull: How much of a whole round this was. See ``algorithms.policy``.
+    """
 
     stem: str
     codec: str
     size: Count
     norm: Amount
     step: OuterStep | None
+    pull: Amount = 1.0
 
 
 @dataclass(frozen=True)

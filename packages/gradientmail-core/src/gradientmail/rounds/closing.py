@@ -1,5 +1,6 @@
 """Who should close a round, and when it has enough deltas."""
 
+import math
 import statistics
 from collections.abc import Iterable, Set
 from dataclasses import dataclass, field
@@ -20,6 +21,7 @@ class _Standing:
     pace: Pace = field(default_factory=Pace)
     absences: int = 0
     on_time: bool = False
+    newcomer: bool = True
     seen: int = 0
 
 
@@ -29,23 +31,30 @@ class Standings:
     def __init__(self) -> None:
         self.typical = Pace()
         self._known: dict[str, _Standing] = {}
+        # By fragment, those who were in its last round and at most one round late.
+        self._timely: dict[int, set[str]] = {}
 
-    def observe(self, record: RoundRecord, training: Set[str]) -> None:
-        """Take in the next record, read while ``training`` were live."""
+    def observe(self, record: RoundRecord, training: Set[str], cycle: float = math.inf) -> None:
+        """Take in the next record, read while ``training`` were live and a cycle took so long."""
         present = {entry.learner: entry for entry in record.participants if not entry.parting}
         if not present:
             return
+        self._timely[record.fragment] = {name for name in present if present[name].missed <= 1}
         for name in training - present.keys():
             standing = self._known.setdefault(name, _Standing())
             standing.absences += 1
             standing.on_time, standing.seen = False, record.round
         for name, entry in present.items():
-            self._known[name] = _Standing(entry.pace, 0, not entry.late, record.round)
+            self._known[name] = _Standing(entry.pace, 0, not entry.late, False, record.round)
         # A choked link lets its lease lapse now and then, which must not wipe its slate.
         self._known = {n: s for n, s in self._known.items() if s.seen > record.round - _MEMORY}
         paces = [self._known[name].pace for name in training | present.keys()]
+        # Waiting for those far behind the quickest would delay every commit, however many they are.
+        lags = [pace.lag for pace in paces if pace.lag]
+        limit = min(lags, default=0.0) + max(cycle / 2, _SHORTEST_GRACE)
         self.typical = Pace(
-            upload=_median(pace.upload for pace in paces), lag=_median(pace.lag for pace in paces)
+            upload=_median(pace.upload for pace in paces),
+            lag=_median(lag for lag in lags if lag <= limit),
         )
 
     def punctual(self, learner: str, grace: float) -> bool:
@@ -55,6 +64,16 @@ class Standings:
         """
         standing = self._known.get(learner, _Standing())
         return standing.absences < _ABSENCES and standing.pace.lag <= self.typical.lag + grace
+
+    def expected(self, learner: str, fragment: int, fragments: int) -> bool:
+        """Whether this learner's work is likely to be in the fragment's next two rounds.
+
+        A newcomer is given one cycle.
+        """
+        standing = self._known.get(learner, _Standing())
+        if standing.newcomer:
+            return standing.absences < fragments
+        return learner in self._timely.get(fragment, ())
 
     def well_connected(self, learner: str) -> bool:
         """Whether this learner was on time last round, with uploads not much slower than usual."""

@@ -1,5 +1,6 @@
 """One node's estimates of how long things take, and the waits that follow from them."""
 
+import math
 from collections.abc import Callable
 
 from gradientmail.protocol.records import Pace, RoundRecord
@@ -43,7 +44,8 @@ class Pacing:
     def saw_record(self, record: RoundRecord) -> None:
         """Take in the next record."""
         self._latency.add(record.seconds)
-        self.standings.observe(record, self._roster.training())
+        cycle = self.expected_gap() * self._fragments
+        self.standings.observe(record, self._roster.training(), cycle or math.inf)
 
     def saw_gap(self, seconds: float) -> None:
         """Take in the time between two rounds."""

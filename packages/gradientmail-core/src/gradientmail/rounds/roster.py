@@ -11,7 +11,6 @@ RENEWAL = 0.4
 _WITNESSED = 0.6
 # For how many lease lengths a node waits to have a damaged object restored.
 REPAIR_LEASES = 3
-_REMEMBERED = 4096
 
 
 @dataclass
@@ -31,43 +30,45 @@ class Roster:
         self.members: dict[str, LeaseKey] = {}
         self.listed_at = -math.inf
         self._watches: dict[LeaseKey, _Watch] = {}
-        self._departures: dict[str, float] = {}
 
     def observe(self, leases: Mapping[LeaseKey, str], at: float) -> None:
         """Take in each lease's tag, from a listing that began at ``at``."""
-        before, self._watches = self._watches, {}
+        before = self._watches
+        self._watches = {}
         for key, tag in sorted(leases.items()):
-            watch = self._watches[key] = before.get(key) or _Watch(tag)
-            if watch.tag != tag:
+            if key not in before:
+                # In the first listing, a lease may be left over from a node that crashed long ago.
+                self._watches[key] = _Watch(tag, renewed=self.listed_at > -math.inf)
+            elif before[key].tag != tag:
                 self._watches[key] = _Watch(tag, renewed=True)
-            elif key in before:
+            else:
+                watch = self._watches[key] = before[key]
                 watch.silence += min(at - self.listed_at, _WITNESSED * key.milliseconds / 1000)
         newest = {key.learner: key for key in self._watches}
-        members = {learner: key for learner, key in newest.items() if self._overdue(key) < 1}
-        for learner, key in self.members.items():
-            # A lease that ran out without one renewal was left over from before our time.
-            leftover = key in self._watches and not self._watches[key].renewed
-            if learner not in members and key.state in ("training", "leaving") and not leftover:
-                self.saw_work(learner, at)
-        self.members, self.listed_at = members, at
-
-    def saw_work(self, learner: str, at: float) -> None:
-        """Note that a learner was training until ``at``, whether or not its lease was seen."""
-        self._departures.pop(learner, None)
-        self._departures[learner] = at
-        if len(self._departures) > _REMEMBERED:
-            del self._departures[next(iter(self._departures))]
+        self.members = {name: key for name, key in newest.items() if self._overdue(key) < 1}
+        self.listed_at = at
 
     def training(self) -> set[str]:
         """The live learners: their leases are fresh, and they make progress."""
         return {learner for learner, key in self.members.items() if key.state == "training"}
 
-    def cohort(self, since: float) -> set[str]:
-        """The learners that have been training at some time after ``since``."""
-        present = {
-            name for name, key in self.members.items() if key.state in ("training", "leaving")
+    def working(self) -> set[str]:
+        """The learners that have taken steps, and have been seen alive since their last silence."""
+        return {
+            name
+            for name, key in self.members.items()
+            if key.has_stepped and self._watches[key].renewed and not self.quiet(name)
         }
-        return present | {learner for learner, at in self._departures.items() if at >= since}
+
+    def doubtful(self) -> set[str]:
+        """The learners that have taken steps, and of which a renewal will tell if they live."""
+        return {
+            name
+            for name, key in self.members.items()
+            if key.has_stepped
+            and not self.quiet(name)
+            and (not self._watches[key].renewed or self._overdue(key) > RENEWAL)
+        }
 
     def quiet(self, learner: str) -> bool:
         """Whether a member has missed a renewal."""

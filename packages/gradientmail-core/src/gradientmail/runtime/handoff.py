@@ -18,7 +18,7 @@ class Draft:
         complete: Finishes the copy into ``weights``, if the device makes it asynchronously.
         buffers: Those that differ from the anchor's.
         loss: Gives the latest loss, which may mean waiting for the device.
-        begun: When the work in it began.
+        basis: The version on which the middle one of its steps was taken.
         wanted_at: Since when a round has been waiting for it, with no earlier delta in the way.
     """
 
@@ -29,7 +29,7 @@ class Draft:
     steps: int
     samples: int
     loss: Callable[[], float] | None
-    begun: float
+    basis: int
     wanted_at: float
     parting: bool
 

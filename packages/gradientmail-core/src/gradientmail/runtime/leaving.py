@@ -103,15 +103,18 @@ class _Flush:
         head = node.log.head
         for round in range(head + 1, head + 1 + self._fragments):
             fragment = round % self._fragments
-            account = self._trainer.accounts[fragment]
             if node.deltas.busy(fragment):
                 self._owed.add(fragment)
-            elif account.since.steps == node.odometer.steps:
-                self._owed.discard(fragment)
-            else:
+            elif self._has_work(fragment):
                 self._owed.add(fragment)
                 if node.presence.leaving and self._may_send(is_next=round == head + 1):
                     self._trainer.send(fragment, parting=True)
+            else:
+                self._owed.discard(fragment)
+
+    def _has_work(self, fragment: int) -> bool:
+        uncommitted = self._trainer.accounts[fragment].since.steps < self._node.odometer.steps
+        return uncommitted or self._node.outbox.has_residual(fragment)
 
     def _may_send(self, is_next: bool) -> bool:
         """Whether there is memory for one more delta."""
@@ -142,6 +145,8 @@ class _PartingRounds:
     async def begin(self) -> None:
         node = self._node
         await node.presence.refresh(self._member.clock.now())
+        if self._owed:
+            await node.presence.call_the_roll()
         await self._catch_up()
         node.presence.announce_leaving()
         # A leaver closes round upon round, which would pile up their arrays.

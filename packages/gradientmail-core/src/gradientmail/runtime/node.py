@@ -53,7 +53,6 @@ class Node:
         self._poller = RecordPoller(member, tasks, pacing, log, openings)
         self._keeper = keeper = Keeper(run, tasks, log, presence, replicas.held)
         self.closer = Closer(member, tasks, pacing, log, presence, deltas, replicas, keeper, room)
-        log.on_news(presence.saw_news)
         log.on_news(openings.saw_news)
         log.on_record(openings.saw_record)
         log.on_record(pacing.saw_record)

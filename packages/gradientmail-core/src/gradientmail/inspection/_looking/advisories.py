@@ -4,15 +4,18 @@ import statistics
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import pairwise
 
-from gradientmail.display import counted, duration
+from gradientmail.display import counted, duration, percent
 from gradientmail.errors import MissingPluginError
+from gradientmail.events import OutlierFound
 from gradientmail.inspection._looking.learners import LearnerStatus, Sighting
 from gradientmail.protocol.records import RoundRecord
 from gradientmail.protocol.run import Run
 from gradientmail.rounds.advice import UPLOADS, advise, overload
+from gradientmail.rounds.outliers import Outliers
 
 _SHORTEST_STALL, _STALL_CYCLES = 30.0, 3
 _STARVED_CYCLES, _STARVED_SHARE = 4, 0.5
+_OUTWEIGHED = 20
 
 
 def round_seconds(records: Sequence[RoundRecord]) -> float | None:
@@ -55,6 +58,7 @@ def about_the_run(
             f"Fragments are committed every {interval:,.0f} steps, not every {sync_every:,}: rounds"
             " take longer than the steps between them. Raise sync_every, or use a smaller codec."
         )
+    yield from _outliers(records)
     for record in records:
         if record.reset_to is not None:
             yield (
@@ -72,6 +76,7 @@ def about_a_learner(
         reason = max(status.rejections, key=status.rejections.__getitem__)
         count = counted(sum(status.rejections.values()), "delta")
         yield f"{name} had {count} rejected: {reason.rstrip('.')}."
+    yield from _outweighed(records, status)
     if seen is None:
         return
     if status.state == "silent":
@@ -97,6 +102,33 @@ def about_a_learner(
             if status.round_share == 0 or (share is not None and share < _STARVED_SHARE):
                 found = f"only {share:.0%} of its steps are" if share else "none of its work is"
                 yield f"{name} is starved: {found} being committed. Check its link and its log."
+
+
+def _outliers(records: Sequence[RoundRecord]) -> Iterator[str]:
+    outliers = Outliers()
+    for record in records:
+        outliers.observe(record)
+    for learner, factor in sorted(outliers.factors.items()):
+        yield str(OutlierFound(learner, factor))
+
+
+def _outweighed(records: Sequence[RoundRecord], status: LearnerStatus) -> Iterator[str]:
+    """A learner whose steps count for next to nothing beside another's."""
+    for record in reversed(records):
+        entries = {entry.learner: entry for entry in record.participants if entry.steps}
+        if status.learner in entries and len(entries) > 1:
+            break
+    else:
+        return
+    ours = entries[status.learner]
+    heaviest = max(entries.values(), key=lambda entry: entry.weight)
+    own, theirs = ours.tokens / ours.steps, heaviest.tokens / heaviest.steps
+    if heaviest.weight > _OUTWEIGHED * ours.weight and theirs > _OUTWEIGHED * own:
+        yield (
+            f"{status.learner!r} has {percent(status.weight_share or 0.0)} of the weight: it"
+            f" reports {own:,.0f} samples per step, and {heaviest.learner!r} {theirs:,.0f}. Check"
+            " that all learners count the same thing, such as sequences or tokens."
+        )
 
 
 def _cycle(run: Run, records: Sequence[RoundRecord]) -> float:

@@ -41,6 +41,7 @@ class LearnerStatus:
         steps: Those that it has taken since it joined.
         upload_speed: Bytes a second, over the upload of one delta.
         round_share: Of the recent rounds while it was there, those that merged its work.
+        weight_share: Of the pull of those rounds, the part that its deltas had.
         committed_share: Of the steps that it took, those that are committed.
         committed_exact: Whether they were counted, or else estimated from its pace.
         rejections: By reason, how many of its deltas the recent rounds refused.
@@ -59,6 +60,7 @@ class LearnerStatus:
     committed_exact: bool
     loss: float | None
     rejections: Mapping[str, int]
+    weight_share: float | None = None
 
 
 Work: TypeAlias = Sequence[tuple[RoundRecord, Participant]]
@@ -80,6 +82,7 @@ def describe(
     if seen:
         state = seen.lease.state if seen.fresh else "silent"
     committed, exact = _committed(seen, work, records, pace)
+    open_to_it = [] if state == "serving" else _rounds_open_to(seen, work, records)
     return LearnerStatus(
         learner=name,
         framework=framework,
@@ -89,7 +92,8 @@ def describe(
         step_seconds=pace.step or None,
         upload_seconds=pace.upload or None,
         upload_speed=statistics.fmean(sizes) / pace.upload if sizes and pace.upload else None,
-        round_share=None if state == "serving" else _round_share(seen, work, records),
+        round_share=_round_share(work, open_to_it),
+        weight_share=_weight_share(work, open_to_it),
         committed_share=committed,
         committed_exact=exact,
         loss=mean_loss([entry for _, entry in work[-fragments:]]),
@@ -97,22 +101,38 @@ def describe(
     )
 
 
-def _round_share(seen: Sighting | None, work: Work, records: Sequence[RoundRecord]) -> float | None:
+def _rounds_open_to(
+    seen: Sighting | None, work: Work, records: Sequence[RoundRecord]
+) -> list[RoundRecord]:
     if not records:
-        return None
+        return []
     first, last = (work[0][0].elapsed, work[-1][0].elapsed) if work else (0.0, records[-1].elapsed)
     if seen and seen.fresh:
         last = records[-1].elapsed
         first = min(first if work else last, last - seen.uptime)
     took_part = {record.round for record, _ in work}
     # A leaver's rounds are not open to the others.
-    open_to_it = [
+    return [
         record
         for record in records
         if first <= record.elapsed <= last
         and (record.round in took_part or not record.participants or _regular(record))
     ]
-    return len(took_part) / len(open_to_it) if open_to_it else None
+
+
+def _round_share(work: Work, rounds: Sequence[RoundRecord]) -> float | None:
+    return len({record.round for record, _ in work}) / len(rounds) if rounds else None
+
+
+def _weight_share(work: Work, rounds: Sequence[RoundRecord]) -> float | None:
+    if not (total := sum(record.update.pull for record in rounds if record.update)):
+        return None
+    own = sum(
+        record.update.pull * entry.weight / sum(each.weight for each in record.participants)
+        for record, entry in work
+        if record.update and entry.weight
+    )
+    return own / total
 
 
 def _regular(record: RoundRecord) -> bool:

@@ -6,6 +6,7 @@ from gradientmail.protocol.records import RoundRecord
 from gradientmail.protocol.replica import Replica
 from gradientmail.rounds import closing
 from gradientmail.rounds.pacing import Pacing
+from gradientmail.runtime.close.ages import Past
 from gradientmail.runtime.close.gathering import gather
 from gradientmail.runtime.close.inbox import Inbox
 from gradientmail.runtime.close.proposal import Proposal, propose, unchanged
@@ -116,7 +117,19 @@ class Closer:
         await gather(inbox, opening, self._member, self._tasks, self._pacing, self._presence)
         # Each proposal holds its update until its turn in the log comes.
         await self._tasks.until(lambda: self._closing_before(round) < _AT_ONCE)
-        return await propose(self._member, self._room, blank, replica, inbox)
+        oldest = min((delta.basis for delta in inbox.accepted.values()), default=replica.version)
+        past = await Past.read(self._run, self._log, replica, oldest)
+        parting = all(delta.header.parting for delta in inbox.accepted.values())
+        expected = self._expected(replica.layout.index, parting)
+        return await propose(self._member, self._room, blank, replica, inbox, past, expected)
+
+    def _expected(self, fragment: int, parting: bool) -> set[str]:
+        """The learners whose work a round should leave room for, if it lacks them."""
+        working = self._presence.roster.working()
+        if parting:
+            return working
+        standings = self._pacing.standings
+        return {name for name in working if standings.expected(name, fragment, self._run.fragments)}
 
     def _closing_before(self, round: int) -> int:
         return sum(other < round for other in self._closing)

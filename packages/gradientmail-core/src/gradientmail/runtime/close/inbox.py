@@ -128,5 +128,9 @@ class Inbox:
         for buffer, values in buffers.items():
             if not np.isfinite(values).all():
                 return self.reject(key, f"{buffer} is not finite", damaged=False)
-        self.accepted[key] = Contribution(key, header, size, opened, buffers, reader)
+        basis = header.basis
+        if basis is None:
+            # Without word from the learner, assume that it was up to date when it sent this.
+            basis = self._run.version_at(layout.index, key.round - 1)
+        self.accepted[key] = Contribution(key, header, size, opened, buffers, reader, basis)
         return None

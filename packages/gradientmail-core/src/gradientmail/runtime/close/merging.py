@@ -21,7 +21,11 @@ from gradientmail.serialization import FLOAT_DTYPES, Floats
 
 @dataclass(frozen=True, eq=False)
 class Contribution:
-    """A delta that a closer has begun to read. ``part`` fetches any part but the first."""
+    """A delta that a closer has begun to read. ``part`` fetches any part but the first.
+
+    Attributes:
+        basis: The version on which its work was done.
+    """
 
     key: keys.DeltaKey
     header: DeltaHeader
@@ -29,6 +33,7 @@ class Contribution:
     first: PartReader
     buffers: Buffers
     part: Callable[[int], Awaitable[PartReader]]
+    basis: int = 0
 
     @property
     def norm(self) -> float:
@@ -52,10 +57,16 @@ class Merger:
         layout: Layout,
         contributions: Sequence[Contribution],
         weights: Sequence[float],
+        scales: Sequence[float],
     ) -> None:
-        self._backend, self._merge, self._layout = backend, merge, layout
-        self._contributions = contributions
-        self._shares = [weight / sum(weights) for weight in weights]
+        self._backend = backend
+        self._merge = merge
+        self._layout = layout
+        counted = [position for position, weight in enumerate(weights) if weight]
+        self._contributions = [contributions[position] for position in counted]
+        self._scales = [scales[position] for position in counted]
+        total = sum(weights)
+        self._shares = [weights[position] / total for position in counted]
         self._merged = layout.empty()
         self._drafts: list[Floats] = []
         self._squares: list[float] = []
@@ -112,7 +123,8 @@ class Merger:
         for segment in self._layout.parts[index]:
             piece = self._layout.pieces[segment.piece]
             norms = [holder.header.norms[segment.piece] for holder in self._contributions]
-            inputs = MergeInputs(self._shares, norms, piece.embedding)
+            scaled = [norm * scale for norm, scale in zip(norms, self._scales, strict=True)]
+            inputs = MergeInputs(self._shares, scaled, piece.embedding)
             if segment.span.start == piece.span.start:
                 self._drafts, self._squares = [self._merged[piece.span]], [0.0] * len(readers)
             self._add_segment(segment, readers, inputs)
@@ -132,10 +144,12 @@ class Merger:
             deltas = []
             for position, stream in enumerate(streams):
                 try:
-                    deltas.append(block := next(stream))
+                    block = next(stream)
                 except CorruptObjectError as error:
                     raise UnusableError(self._contributions[position], str(error), False) from None
                 self._squares[position] += float(xp.vecdot(block, block))
+                scale = self._scales[position]
+                deltas.append(block if scale == 1 else block * scale)
             results = self._merge.combine(xp, deltas, inputs)
             drafts += [np.empty_like(drafts[0]) for _ in results[len(drafts) :]]
             for draft, result in zip(drafts, results, strict=True):

@@ -3,7 +3,7 @@
 import asyncio
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from dataclasses import dataclass
 from typing import Self
 
@@ -19,7 +19,9 @@ from gradientmail.protocol.concurrency import on_worker, together
 from gradientmail.protocol.payload import PartReader, Payload
 from gradientmail.protocol.records import Participant, RoundRecord, Update
 from gradientmail.protocol.replica import Replica
+from gradientmail.protocol.run import Run
 from gradientmail.rounds import screening
+from gradientmail.runtime.close.ages import Past
 from gradientmail.runtime.close.inbox import Inbox
 from gradientmail.runtime.close.merging import Contribution, Merger, UnusableError
 from gradientmail.runtime.member import Member
@@ -61,7 +63,13 @@ def unchanged(
 
 
 async def propose(
-    member: Member, room: Room, blank: Proposal, replica: Replica, inbox: Inbox
+    member: Member,
+    room: Room,
+    blank: Proposal,
+    replica: Replica,
+    inbox: Inbox,
+    past: Past,
+    expected: Set[str],
 ) -> Proposal:
     """Merge what is sound in the inbox onto ``replica``, and upload the update."""
     record = blank.record
@@ -70,7 +78,8 @@ async def propose(
     exact = await _resolve_absolute(replica, inbox)
     await _screen(replica, inbox, record.scale)
     while deltas := [inbox.accepted[key] for key in sorted(inbox.accepted)]:
-        plan = plan_round([_work(delta) for delta in deltas], inbox.algorithm)
+        work = [_work(delta, past) for delta in deltas]
+        plan = plan_round(work, inbox.algorithm, expected - {key.learner for key in inbox.rejected})
         try:
             async with room.for_merging():
                 update, payload = await _merge(
@@ -86,8 +95,10 @@ async def propose(
             digest=digest,
             update=update,
             participants=tuple(
-                _participant(delta, weight, record.round)
-                for delta, weight in zip(deltas, plan.weights, strict=True)
+                _participant(delta, weight * scale, each.age, member.run, record.round)
+                for delta, each, weight, scale in zip(
+                    deltas, work, plan.weights, plan.scales, strict=True
+                )
             ),
             scale=screening.next_scale(record.scale, list(map(_rate, deltas))),
             steps=record.steps + sum(delta.header.steps for delta in deltas),
@@ -145,14 +156,16 @@ async def _screen(replica: Replica, inbox: Inbox, scale: float) -> None:
                 inbox.reject(deltas[position].key, reason, damaged=False)
 
 
-def _work(delta: Contribution) -> Work:
+def _work(delta: Contribution, past: Past) -> Work:
     header = delta.header
     return Work(
+        learner=delta.key.learner,
         steps=header.steps,
         samples=header.samples,
         codec=header.codec,
         parting=header.parting,
-        cohort=header.cohort,
+        age=past.age(delta.basis),
+        rivals=past.rivals(delta.basis),
         absolute=header.absolute,
     )
 
@@ -167,9 +180,7 @@ async def _merge(
     stem: str,
 ) -> tuple[Update, Payload]:
     """Carry out a plan, up to the encoded update."""
-    counted = [delta for delta, weight in zip(deltas, plan.weights, strict=True) if weight]
-    weights = [weight for weight in plan.weights if weight]
-    merger = Merger(backend, merge, replica.layout, counted, weights)
+    merger = Merger(backend, merge, replica.layout, deltas, plan.weights, plan.scales)
     merged = await merger.run()
     values = merged if plan.step else exact[deltas[0].key]
 
@@ -179,7 +190,9 @@ async def _merge(
         return length, Payload.encode(backend, replica.layout, plan.codec, values, merger.buffers())
 
     length, payload = await on_worker(encode)
-    update = Update(stem=stem, codec=plan.codec, size=payload.size, norm=length, step=plan.step)
+    update = Update(
+        stem=stem, codec=plan.codec, size=payload.size, norm=length, step=plan.step, pull=plan.pull
+    )
     return update, dataclasses.replace(payload, stem=stem)
 
 
@@ -187,7 +200,7 @@ def _rate(delta: Contribution) -> float:
     return delta.norm / max(delta.header.steps, 1)
 
 
-def _participant(delta: Contribution, weight: float, round: int) -> Participant:
+def _participant(delta: Contribution, weight: float, age: float, run: Run, now: int) -> Participant:
     key = delta.key
     header = delta.header
     return Participant(
@@ -200,7 +213,9 @@ def _participant(delta: Contribution, weight: float, round: int) -> Participant:
         norm=delta.norm,
         size=delta.size,
         loss=header.loss,
-        late=key.round < round,
+        late=key.round < now,
+        missed=(now - key.round) // run.fragments,
+        age=round(age, 4),
         parting=header.parting,
         pace=header.pace,
     )

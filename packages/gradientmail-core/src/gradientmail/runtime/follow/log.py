@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from gradientmail.algorithms import DiLoCo
 from gradientmail.errors import CorruptObjectError
-from gradientmail.events import DamageFound, FragmentReset, RoundCommitted
+from gradientmail.events import DamageFound, FragmentReset, OutlierFound, RoundCommitted
 from gradientmail.protocol import keys
 from gradientmail.protocol.concurrency import each
 from gradientmail.protocol.history import History
@@ -12,6 +12,7 @@ from gradientmail.protocol.layout import Layout
 from gradientmail.protocol.payload import Payload
 from gradientmail.protocol.records import RoundRecord, StoredRecord, Update, mean_loss
 from gradientmail.protocol.state import RunState
+from gradientmail.rounds.outliers import Outliers
 from gradientmail.rounds.roster import REPAIR_LEASES
 from gradientmail.runtime.member import Member
 from gradientmail.runtime.tasks import Tasks
@@ -42,6 +43,7 @@ class Log(History):
         self._listeners: list[Listener] = []
         self._witnesses: list[Listener] = []
         self._own_updates: dict[int, Payload] = {}
+        self._outliers = Outliers()
         self._window = 64 + 4 * member.run.fragments
         self._clock_offset = -member.clock.now()
 
@@ -133,6 +135,8 @@ class Log(History):
             witness(record)
         self._apply(stored)
         member.emit(_committed(record))
+        for learner in self._outliers.observe(record):
+            member.emit(OutlierFound(learner, self._outliers.factors[learner]))
         if record.reset_to is not None:
             member.emit(FragmentReset(round, record.fragment, record.reset_to))
 

@@ -8,7 +8,7 @@ from gradientmail.errors import MailboxError
 from gradientmail.events import PeerJoined, PeerLeft
 from gradientmail.protocol import keys
 from gradientmail.protocol.concurrency import each
-from gradientmail.protocol.records import Lease, RoundRecord
+from gradientmail.protocol.records import Lease
 from gradientmail.protocol.sealing import seal
 from gradientmail.rounds.pacing import Pacing
 from gradientmail.rounds.roster import RENEWAL, Roster
@@ -21,6 +21,9 @@ from gradientmail.runtime.train.odometer import Odometer
 _IDLE_SECONDS = 60.0
 _IDLE_STEPS = 10
 _FAREWELL_SECONDS = 3.0
+# What a first step may need to show in its learner's lease, and a renewal to come or fail to.
+_ANNOUNCING_SECONDS = 0.5
+_ROLL_CALL_SECONDS = 4.0
 
 _parse_lease = functools.lru_cache(maxsize=4096)(keys.LeaseKey.parse)
 
@@ -121,11 +124,21 @@ class Presence:
         self.requests = []
         return requests
 
-    def saw_news(self, record: RoundRecord) -> None:
-        """A leaver may come and go between two listings. Its parting delta still shows it."""
-        for entry in record.participants:
-            if entry.parting:
-                self.roster.saw_work(entry.learner, self._clock.now())
+    async def call_the_roll(self) -> None:
+        """Wait a little, if the leases leave it open which other learners have work to come."""
+        began = self._clock.now()
+        while True:
+            elapsed = self._clock.now() - began
+            others = self.roster.members.keys() - {self._member.learner}
+            new = {
+                name for name in self.roster.training() if not self.roster.members[name].has_stepped
+            }
+            unannounced = others & new and elapsed < _ANNOUNCING_SECONDS
+            unproven = others & self.roster.doubtful() and elapsed < _ROLL_CALL_SECONDS
+            if not (unannounced or unproven):
+                return
+            await self._clock.sleep(0.02 + elapsed / 5)
+            await self.refresh(self._clock.now())
 
     async def anyone_has_read(self, round: int, first: str | None) -> bool:
         """Whether the lease of ``first``, or of a few other nodes, shows that round as decided."""
@@ -146,15 +159,18 @@ class Presence:
         allowed = max(_IDLE_SECONDS, _IDLE_STEPS * odometer.step_seconds)
         return "training" if self._clock.now() - self._progressed_at < allowed else "idle"
 
+    def _first_step_is_news(self) -> bool:
+        return self._odometer.steps > 0 and self._key is not None and self._key.revision % 2 == 1
+
     async def _renew(self) -> None:
         member = self._member
         state = self._state()
         old = self._key
-        if old is None or old.state != state:
+        if old is None or old.state != state or self._first_step_is_news():
             self._key = keys.LeaseKey(
                 member.learner,
                 member.incarnation,
-                self._beats,
+                2 * self._beats + (self._odometer.steps == 0),
                 state,
                 member.options.closes_rounds,
                 round(member.options.lease_seconds * 1000),
@@ -180,7 +196,8 @@ class Presence:
             return self._stopped or self._tasks.error is not None
 
         def changed() -> bool:
-            return over() or (self.leaving and getattr(self._key, "state", "") != "leaving")
+            unannounced = self.leaving and getattr(self._key, "state", "") != "leaving"
+            return over() or unannounced or self._first_step_is_news()
 
         try:
             while True:

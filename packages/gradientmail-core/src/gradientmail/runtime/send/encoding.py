@@ -45,8 +45,11 @@ def encode(
         difference(draft.anchor, draft.anchor.weights, values, member.specs or {}, out=values)
         if draft.parting and codec.parting_codec:
             codec = codec_named(codec.parting_codec)
+    if draft.parting and (unsent := feedback.flush(residual)) is not None:
+        # A delta is subtracted from the weights.
+        values += -unsent if absolute else unsent
     norms = _checked_norms(draft)
-    sent = feedback.to_send(residual, codec.feedback, values)
+    sent = values if draft.parting else feedback.to_send(residual, codec.feedback, values)
     payload = work = Payload.encode(backend, layout, codec.name, sent, draft.buffers)
     if codec.feedback:
         work = Payload.encode(backend, layout, "fp32", values, {})
@@ -59,6 +62,7 @@ def encode(
         loss=loss if math.isfinite(loss) else None,
         parting=draft.parting,
         cohort=cohort,
+        basis=draft.basis,
         absolute=absolute,
         pace=pace(),
     )

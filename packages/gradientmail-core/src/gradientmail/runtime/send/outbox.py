@@ -10,7 +10,7 @@ from gradientmail.algorithms.feedback import Residual
 from gradientmail.errors import DivergedError, GradientMailError
 from gradientmail.events import DeltaRejected, DeltaSent, FallingBehind
 from gradientmail.protocol import keys
-from gradientmail.protocol.records import Participant, Rejection
+from gradientmail.protocol.records import Participant, Rejection, RoundRecord
 from gradientmail.protocol.replica import Replica
 from gradientmail.protocol.sealing import Part
 from gradientmail.rounds.advice import UPLOADS, advise, overload
@@ -92,11 +92,15 @@ class Outbox:
                 return self._rejected(round, fragment, outcome)
             if isinstance(outcome, Participant):
                 if reset_to is None or reset_to >= record.version:
-                    return await self._listed(round, delta)
+                    return await self._listed(record, delta)
             elif not stored and not delta.header.absolute:
                 self._allow_more_time(fragment)
             return Settlement(round)
         return None
+
+    def has_residual(self, fragment: int) -> bool:
+        """Whether the codec holds back some of the fragment's work. Either thread may ask."""
+        return self._residuals[fragment].values is not None
 
     def warn_of_overload(self, seconds: float) -> None:
         """Advise the user, now and then, if one transfer of ``seconds`` overloads the link."""
@@ -124,12 +128,12 @@ class Outbox:
         member = self._member
         run = self._run
         fragment = draft.anchor.layout.index
-        cohort = len(self._roster.cohort(draft.begun) | {member.learner}) if draft.parting else 1
+        cohort = len(self._roster.working() | {member.learner}) if draft.parting else 1
         round = run.next_round(fragment, self._log.head)
         # Subtracting and adding back does not give the same bytes, so a lone leaver sends weights.
         # They mean nothing against another version, so they expire with this round.
         absolute = draft.parting and cohort == 1
-        absolute &= round == run.round_of(fragment, draft.anchor.version + 1)
+        absolute &= round == run.round_of(fragment, draft.basis + 1)
         header, payload, work = await asyncio.to_thread(
             encode,
             member,
@@ -179,16 +183,17 @@ class Outbox:
                 if not present and head + 1 == run.next_round(key.fragment, head):
                     await run.upload(key.stem, parts)
 
-    async def _listed(self, round: int, delta: Delta) -> Settlement:
+    async def _listed(self, record: RoundRecord, delta: Delta) -> Settlement:
         fragment = delta.key.fragment
         self._rejections[fragment] = 0
         if delta.header.parting:
-            return Settlement(round, committed=True, keep=0.0)
+            self._residuals[fragment] = Residual()
+            return Settlement(record.round, committed=True, keep=0.0)
         if delta.work is not delta.payload:
             self._residuals[fragment] = await asyncio.to_thread(
                 residual_after, self._residuals[fragment], delta.work, delta.payload
             )
-        return Settlement.listed(round, self._log.algorithm, delta.work)
+        return Settlement.listed(record, self._log.algorithm, delta.work)
 
     def _allow_more_time(self, fragment: int) -> None:
         """A delta expired before its upload ended. The next one lives twice as long."""

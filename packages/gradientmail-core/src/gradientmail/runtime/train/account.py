@@ -6,11 +6,14 @@ import numpy as np
 
 from gradientmail.protocol.payload import Buffers
 from gradientmail.protocol.replica import Replica
+from gradientmail.protocol.run import Run
 from gradientmail.runtime.handoff import Draft
-from gradientmail.runtime.train.corrections import Correction
+from gradientmail.runtime.train.corrections import Correction, Settlement
 from gradientmail.runtime.train.model import Model
 from gradientmail.runtime.train.odometer import Mark
 from gradientmail.serialization import FLOAT_DTYPES, Floats
+
+_SLIVER = 0.25
 
 
 class Account:
@@ -22,14 +25,16 @@ class Account:
         answered: The round that settled the last delta.
     """
 
-    def __init__(self, model: Model, anchor: Replica, now: Mark) -> None:
+    def __init__(self, run: Run, model: Model, anchor: Replica, now: Mark) -> None:
         self.anchor = anchor
         self.since = now
         self.answered = -1
         self._model = model
+        self._run = run
         self._drafted = now
         self._wanted_at: float | None = None
-        self.copy_anchor()
+        # By step count, the version on which the steps after it were taken.
+        self._versions = {now.steps: anchor.version}
 
     def copy_anchor(self) -> None:
         """Overwrite the fragment. Arithmetic would miss the exact bytes, and would keep a NaN."""
@@ -54,7 +59,7 @@ class Account:
             steps=now.steps - self.since.steps,
             samples=now.samples - self.since.samples,
             loss=loss,
-            begun=self.since.time,
+            basis=self._basis(now, parting),
             wanted_at=self._wanted_at or now.time,
             parting=parting,
         )
@@ -70,12 +75,42 @@ class Account:
             self._model.adapter.write(target.layout.views(shift), correction.keep)
         self._model.assign(target.buffers if overwrite else self._changed_buffers(target))
         self.anchor = target
+        self._versions[now.steps] = target.version
         if settlement := correction.settlement:
             if overwrite:
-                self.since = now
+                self._begin_at(now)
             elif settlement.committed:
-                self.since = self._drafted
+                self._carry_over(settlement, now)
             self.answered = settlement.round
+
+    def _carry_over(self, settlement: Settlement, now: Mark) -> None:
+        """The steps since the draft now begin the next delta.
+
+        They went on from the work that this commit holds, so it does not make them stale. That
+        fails if the draft was a sliver, both of this learner's work and of the round's.
+        """
+        sent = self._drafted.steps - self.since.steps
+        carried = now.steps - self._drafted.steps
+        self._begin_at(self._drafted)
+        if sent >= _SLIVER * min(carried, settlement.most_steps):
+            merged_in = self._run.version_at(self.anchor.layout.index, settlement.round)
+            for steps, version in self._versions.items():
+                if version == merged_in - 1:
+                    self._versions[steps] = merged_in
+
+    def _begin_at(self, since: Mark) -> None:
+        later = {steps: version for steps, version in self._versions.items() if steps > since.steps}
+        self._versions = {since.steps: self._version_after(since.steps), **later}
+        self.since = since
+
+    def _basis(self, now: Mark, parting: bool) -> int:
+        if parting and now.steps == self.since.steps:
+            # It holds only a codec's residual, which dates from the last delta.
+            return self._run.version_at(self.anchor.layout.index, self.answered)
+        return self._version_after((self.since.steps + now.steps) // 2)
+
+    def _version_after(self, steps: int) -> int:
+        return self._versions[max(count for count in self._versions if count <= steps)]
 
     def _changed_buffers(self, target: Replica) -> Buffers:
         changed = {

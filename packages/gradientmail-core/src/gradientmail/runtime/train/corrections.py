@@ -12,6 +12,7 @@ from gradientmail.backends import NumpyBackend
 from gradientmail.codecs.base import spans
 from gradientmail.protocol.layout import Piece
 from gradientmail.protocol.payload import Payload
+from gradientmail.protocol.records import RoundRecord
 from gradientmail.protocol.replica import Replica
 from gradientmail.serialization import DTYPES, Floats, ParameterSpec
 
@@ -27,19 +28,23 @@ class Settlement:
         committed: Whether its work now belongs to the run.
         keep: The share of the local weights that stays. At 1 they move with the anchor.
         own: The committed work, which the local weights give up.
+        most_steps: The steps in the longest delta that the round merged.
     """
 
     round: int
     committed: bool = False
     keep: float = 1.0
     own: Payload | None = None
+    most_steps: int = 0
 
     @classmethod
-    def listed(cls, round: int, algorithm: DiLoCo, work: Payload) -> Self:
+    def listed(cls, record: RoundRecord, algorithm: DiLoCo, work: Payload) -> Self:
         """For a delta that was merged."""
+        most_steps = max(entry.steps for entry in record.participants)
         if algorithm.alignment == "carry":
-            return cls(round, committed=True, own=work)
-        return cls(round, True, keep=algorithm.blend if algorithm.alignment == "blend" else 0.0)
+            return cls(record.round, committed=True, own=work, most_steps=most_steps)
+        keep = algorithm.blend if algorithm.alignment == "blend" else 0.0
+        return cls(record.round, committed=True, keep=keep, most_steps=most_steps)
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """A user's model, as the run sees it. Everything here runs on the caller's thread."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping, Set
 from typing import Any
 
 import numpy as np
@@ -27,6 +27,10 @@ class Model:
         self.adapter = adapter
         self.schema = adapter.schema()
         self.specs = self.schema.by_name()
+
+    def identities(self) -> Set[Hashable]:
+        """See ``Adapter.identities``, for the trainable tensors."""
+        return self.adapter.identities([n for n, s in self.specs.items() if s.role == "trainable"])
 
     def read(self, layout: Layout) -> Floats:
         """A flat copy of a fragment's weights. This waits for the device."""

@@ -14,6 +14,7 @@ from gradientmail.runtime.send.deltas import State
 from gradientmail.runtime.train.account import Account
 from gradientmail.runtime.train.cadence import Cadence
 from gradientmail.runtime.train.model import Model
+from gradientmail.runtime.train.undoing import UndoWatch
 
 Farewell = Callable[[], Coroutine[Any, Any, None]]
 
@@ -23,6 +24,7 @@ class Trainer:
 
     Args:
         shield: Entered around each change to the model, which a signal must not cut in two.
+        on_weights_changed: Called after the run's weights have been written to the model.
 
     Attributes:
         accounts: How each fragment of the model stands to the run.
@@ -36,6 +38,7 @@ class Trainer:
         node: Node,
         model: Model,
         shield: Callable[[], AbstractContextManager[None]] = contextlib.nullcontext,
+        on_weights_changed: Callable[[], object] = lambda: None,
     ) -> None:
         self.host = host
         self.node = node
@@ -44,10 +47,13 @@ class Trainer:
         self.farewells: list[Farewell] = []
         self.dropped = 0
         self._shield = shield
+        self._on_weights_changed = on_weights_changed
+        self._watches = [UndoWatch(model, layout) for layout in node.member.run.layouts]
         self._tasks = node.tasks
         self._odometer = node.odometer
         self._loss: Any = None
         self._check_due = 1
+        self._announced = False
         self._cadence = Cadence(
             node.member.run,
             node.log,
@@ -63,7 +69,11 @@ class Trainer:
         with self._shield():
             anchors = await self.host.call(self.node.replicas.hand_over())
             now = self._odometer.mark()
-            self.accounts = [Account(self.model, anchor, now) for anchor in anchors]
+            self.accounts = [Account(self.node.member.run, self.model, one, now) for one in anchors]
+            for account, watch in zip(self.accounts, self._watches, strict=True):
+                with watch.writing(now.steps):
+                    account.copy_anchor()
+            self._on_weights_changed()
 
     def add_farewell(self, farewell: Farewell) -> None:
         """Have this run on the loop once the last work is committed, while the lease stands."""
@@ -90,6 +100,10 @@ class Trainer:
 
     async def sync(self) -> None:
         """Do what is due. This waits only for ``overlap_steps``."""
+        if not self._announced:
+            # The lease tells the others of the first step at once.
+            self._announced = True
+            self.host.post(self._tasks.notify)
         self._odometer.measure()
         self._take_part()
         try:
@@ -154,9 +168,14 @@ class Trainer:
             if self._odometer.steps >= self._check_due:
                 self.model.check_unchanged()
                 self._check_due = self._odometer.steps + self.node.log.algorithm.sync_every
-            for fragment in range(len(self.accounts)):
-                self._apply_correction(fragment)
+            for watch in self._watches:
+                watch.check(self._odometer.steps)
+            applied = [self._apply_correction(fragment) for fragment in range(len(self.accounts))]
+            if any(applied):
+                self._on_weights_changed()
             send_what_is_due()
+            if any(watch.waiting for watch in self._watches):
+                self._cadence.wake_at(self._odometer.steps + 1)
 
     def has_room(self) -> bool:
         """Whether another draft may set out now."""
@@ -183,12 +202,14 @@ class Trainer:
     def _take_part(self) -> None:
         self.exchange(self._answer_rounds)
 
-    def _apply_correction(self, fragment: int) -> None:
+    def _apply_correction(self, fragment: int) -> bool:
+        """False if the fragment has none."""
         if (correction := self.node.handoff.take_correction(fragment)) is None:
-            return
+            return False
         if correction.drops_work:
             self.dropped = self._odometer.steps
-        self.accounts[fragment].apply(correction, self._odometer.mark())
+        with self._watches[fragment].writing(self._odometer.steps):
+            self.accounts[fragment].apply(correction, self._odometer.mark())
         if correction.settlement:
             self.node.deltas.move(fragment, State.NONE)
         # The list holds the last reference, so the arrays are freed on the loop and not here.
@@ -200,6 +221,7 @@ class Trainer:
             self._tasks.notify()
 
         self.host.post(release)
+        return True
 
     @contextlib.contextmanager
     def _all_or_nothing(self) -> Iterator[None]:

@@ -1,4 +1,4 @@
-"""The invariants that concern learners: one history, and work that counts once."""
+"""The invariants that concern learners: one history, and work that counts once and helps."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 from gradientmail.protocol import keys
 from gradientmail.protocol.records import RoundRecord
 from gradientmail.protocol.replica import Replica
-from gradientmail.serialization import Floats
+from gradientmail.serialization import Floats, Region
+from gradientmail.testing.simulation import bowl
 from gradientmail.testing.simulation.learners import Job, Life
 from gradientmail.testing.simulation.store import WatchedStore
 
@@ -19,12 +20,12 @@ class Audit:
 
     def __init__(self, job: Job, store: WatchedStore, lives: Sequence[Life]) -> None:
         self._job, self._store, self._lives = job, store, lives
-        self._held: dict[tuple[int, int], Floats] = {}
+        self._held: dict[tuple[int, int], Replica] = {}
 
     def saw(self, replica: Replica) -> None:
         """Compare a node's replica with what others held as that version."""
-        first = self._held.setdefault((replica.layout.index, replica.version), replica.weights)
-        if first is not replica.weights and first.tobytes() != replica.weights.tobytes():
+        first = self._held.setdefault((replica.layout.index, replica.version), replica)
+        if first is not replica and first.weights.tobytes() != replica.weights.tobytes():
             self._store.violations.append(f"two histories: nodes differ on {replica.theta}")
 
     def findings(self) -> Iterator[str]:
@@ -34,6 +35,8 @@ class Audit:
             records = self._store.records(fragment)
             yield from self._count_steps(fragment, records)
             yield from self._check_leavers(fragment)
+            if self._job.bowls:
+                yield from self._check_descent(fragment, records)
             algorithm = self._job.algorithm
             if (algorithm.codec, algorithm.alignment, algorithm.merger.name) == (
                 "fp32",
@@ -98,8 +101,37 @@ class Audit:
                     f" fragment {fragment} committed {steps}"
                 )
 
+    def _check_descent(self, fragment: int, records: Sequence[RoundRecord]) -> Iterator[str]:
+        versions = self._versions(fragment, "bowl")
+        least = error = bowl.error(bowl.start())
+        fresh: Counter[tuple[str, int]] = Counter()
+        for record in records:
+            if record.reset_to is not None:
+                least = error = bowl.error(bowl.start())
+                fresh.clear()
+            # No rule can use the steps of a learner that was cut off for long.
+            for entry in (entry for entry in record.participants if entry.age < 1):
+                fresh[entry.learner, entry.incarnation] += entry.steps
+            if record.version in versions:
+                error = bowl.error(versions[record.version])
+                if error > bowl.RISE * least + bowl.SLACK:
+                    yield f"the model got worse: round {record.round}, {least:.2f} to {error:.2f}"
+                least = min(least, error)
+        alone = bowl.error_alone(max(fresh.values(), default=0))
+        if len(records) in versions and error > bowl.BEHIND * alone:
+            yield f"the model is worse than one learner's: {error:.3f} against {alone:.3f}"
+
+    def _versions(self, fragment: int, kind: str) -> dict[int, Floats]:
+        """The fragment's ``tensor`` or its ``bowl``, in each version that a node held."""
+        region = Region(f"{kind}{fragment:04d}")
+        return {
+            version: replica.layout.views(replica.weights)[region]
+            for (index, version), replica in self._held.items()
+            if index == fragment
+        }
+
     def _check_leavers(self, fragment: int) -> Iterator[str]:
-        versions = {held.tobytes() for (index, _), held in self._held.items() if index == fragment}
+        versions = {values.tobytes() for values in self._versions(fragment, "tensor").values()}
         for life in self._lives:
             if life.closed and life.arrays[f"tensor{fragment:04d}"].tobytes() not in versions:
                 yield f"{life.machine.name} closed with weights that were never committed"
@@ -108,6 +140,7 @@ class Audit:
         """Derive each version from the step counts in the records alone, in float64."""
         width = self._job.width
         numbers = {(life.machine.name, life.incarnation): life.number for life in self._lives}
+        versions = self._versions(fragment, "tensor")
         states: list[tuple[NDArray[np.float64], NDArray[np.float64]]]
         states = [(np.full(width, 0.5), np.zeros(width))]
         for record in records:
@@ -121,7 +154,7 @@ class Audit:
                     velocity = step.momentum * velocity + delta
                 delta = step.lr * (delta + step.momentum * velocity)
             states.append((weights := weights - delta, velocity))
-            held = self._held.get((fragment, record.version))
+            held = versions.get(record.version)
             if held is not None and not np.allclose(held, weights, rtol=1e-4, atol=0.02):
                 yield f"work does not count once: round {record.round} has the wrong weights"
                 return

@@ -1,4 +1,8 @@
-"""Simulated learners. Each adds one to a coordinate of its own, so every step can be traced."""
+"""Simulated learners.
+
+Each adds one to a coordinate of its own, so that every step can be traced. It may also descend a
+``bowl``, which shows whether its work helps.
+"""
 
 import asyncio
 from collections.abc import Callable
@@ -6,7 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gradientmail.adapters import NumpyAdapter
+from gradientmail.adapters import Adapter, NumpyAdapter
 from gradientmail.algorithms import DiLoCo
 from gradientmail.errors import GradientMailError
 from gradientmail.events import Event
@@ -20,16 +24,22 @@ from gradientmail.runtime.train.model import Model
 from gradientmail.runtime.train.trainer import Trainer
 from gradientmail.settings import Options
 from gradientmail.testing.faults import Faults, FaultyMailbox
+from gradientmail.testing.simulation import bowl
 from gradientmail.testing.simulation.loop import Process
 
 
 @dataclass(frozen=True, kw_only=True)
 class Job:
-    """What all learners of a simulated run share: one tensor of ``width`` for each fragment."""
+    """What all learners of a simulated run share: each fragment has one tensor of ``width``.
+
+    Attributes:
+        bowls: Whether each fragment also has a bowl.
+    """
 
     algorithm: DiLoCo
     width: int
     part_size: int
+    bowls: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,6 +72,9 @@ class Life:
             f"tensor{index:04d}": np.full(job.width, 0.5, np.float32)
             for index in range(job.algorithm.fragments)
         }
+        names = [f"bowl{index:04d}" for index in range(job.algorithm.fragments) if job.bowls]
+        self.bowls = {name: bowl.start() for name in names}
+        self._noise = np.random.default_rng(seed)
         self.node: Node | None = None
         self.error: GradientMailError | None = None
         self.events: list[Event] = []
@@ -105,8 +118,17 @@ class Life:
         if not self.killed:
             self.link.on_request = count
 
+    def _adapter(self) -> Adapter:
+        return NumpyAdapter(self.arrays | self.bowls)
+
+    def _step(self) -> None:
+        for array in self.arrays.values():
+            array[self.number % array.size] += 1
+        for weights in self.bowls.values():
+            bowl.descend(weights, self._noise)
+
     async def _live(self) -> None:
-        model = Model(NumpyAdapter(self.arrays)) if self.machine.step_seconds else None
+        model = Model(self._adapter()) if self.machine.step_seconds else None
         try:
             node = self.node = await join(self.process, self._setup, model)
             self.incarnation = node.member.incarnation
@@ -129,8 +151,7 @@ class Life:
             await asyncio.sleep(self.machine.step_seconds or 0)
             if self.hung:
                 continue
-            for array in self.arrays.values():
-                array[self.number % array.size] += 1
+            self._step()
             self.steps += 1
             if trainer.count(self.machine.samples, None):
                 await trainer.sync()

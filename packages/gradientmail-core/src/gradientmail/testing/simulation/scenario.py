@@ -13,6 +13,7 @@ from gradientmail.algorithms import DiLoCo
 from gradientmail.protocol import keys
 from gradientmail.settings import Options, Retention
 from gradientmail.testing.faults import Faults
+from gradientmail.testing.simulation import bowl
 from gradientmail.testing.simulation.audit import Audit
 from gradientmail.testing.simulation.learners import Job, Life, Machine
 from gradientmail.testing.simulation.loop import SimulatedLoop
@@ -57,7 +58,8 @@ class Scenario:
             merge="mean" if plain else chance.choice(["mean", "rda", "median", "clipped"]),
             alignment="carry" if plain else chance.choice(["carry", "overwrite", "blend"]),
         )
-        self._job = Job(algorithm=algorithm, width=chance.choice([600, 600, 4200]), part_size=4096)
+        width = chance.choice([600, 600, 4200])
+        self._job = Job(algorithm=algorithm, width=width, part_size=4096, bowls=True)
         self._cycle = chance.choice([3.0, 6.0, 12.0])
         self._retention = Retention(
             seconds=chance.choice([0, 10]),
@@ -71,7 +73,7 @@ class Scenario:
         self._undo: list[Callable[[], None]] = []
         self._faults: list[Callable[[Life], Any]] = [
             self._join, self._leave, self._crash, self._crash, self._restart, self._pause,
-            self._hang, self._outage, self._flake, self._flake, self._jump_clock,
+            self._hang, self._outage, self._flake, self._flake, self._jump_clock, self._choke,
         ]  # fmt: skip
         if chance.random() < 0.3:
             self._faults += [self._damage] * 5
@@ -244,6 +246,20 @@ class Scenario:
                 life.link.faults = life.machine.link
 
         self._for_a_while(undo)
+
+    async def _choke(self, _: Life) -> None:
+        """For several cycles, some learners need most of a cycle or more to upload a delta."""
+        chance = self._chance
+        running = self._running()
+        choked = chance.sample(running, min(chance.choice([1, 1, 3]), len(running)))
+        cycle_bytes = 4 * (self._job.width + bowl.SIZE) * self._job.algorithm.fragments
+        for life in choked:
+            # Leases and headers share the link.
+            uplink = cycle_bytes / self._cycle / chance.choice([0.9, 1.5, 2.5]) + 500
+            life.link.faults = dataclasses.replace(life.machine.link, uplink=uplink)
+        await asyncio.sleep(chance.randint(4, 14) * self._cycle)
+        for life in choked:
+            life.link.faults = life.machine.link
 
     def _jump_clock(self, life: Life) -> None:
         life.process.wall_offset += self._chance.uniform(-1e6, 1e6)

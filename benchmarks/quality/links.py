@@ -1,0 +1,108 @@
+"""Learners whose links and lives differ: the real runtime, under the simulator's clock."""
+
+import asyncio
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import gradientmail as gm
+from benchmarks.quality.model import Copies
+from gradientmail.adapters import adapt
+from gradientmail.mailbox import Data, Mailbox
+from gradientmail.mailbox.memory import MemoryMailbox
+from gradientmail.testing import Faults, FaultyMailbox
+from gradientmail.testing.simulation.learners import Job, Life, Machine
+from gradientmail.testing.simulation.loop import SimulatedLoop
+
+# A step takes a second. With this round trip, a punctual delta is committed after about 6 steps.
+_LATENCY = 0.2
+
+# Given a model, the machine's number and a clock, it takes one step for each ``next``.
+Training = Callable[[Copies, int, Callable[[], int]], Iterator[None]]
+
+
+@dataclass(frozen=True)
+class Story:
+    """One machine's part in a run. Moments are shares of the run's length.
+
+    Attributes:
+        upload: The cycles that each of its deltas takes to upload.
+        killed: It ends without closing.
+        naps: The stretches in which its process is suspended.
+    """
+
+    upload: float = 0.0
+    joins: float = 0.0
+    ends: float = 1.0
+    killed: bool = False
+    naps: tuple[tuple[float, float], ...] = ()
+
+
+class _SlowDeltas(FaultyMailbox):
+    def __init__(self, store: Mailbox, seconds: float) -> None:
+        super().__init__(store)
+        self._seconds = seconds
+
+    async def put(self, key: str, data: Data) -> None:
+        if key.startswith("deltas/"):
+            await asyncio.sleep(self._seconds)
+        await super().put(key, data)
+
+
+class _Learner(Life):
+    def __init__(self, number, job, machine, store, model: Copies, steps: Iterator[None]) -> None:
+        self._module, self._steps = model.module(0), steps
+        super().__init__(number, job, machine, store, seed=number)
+
+    def _adapter(self):
+        return adapt(self._module)
+
+    def _step(self) -> None:
+        next(self._steps)
+
+
+def play(
+    stories: Sequence[Story],
+    algorithm: gm.DiLoCo,
+    steps: int,
+    new_model: Callable[[], Copies],
+    training: Training,
+) -> Mailbox:
+    """Run for the time of ``steps`` steps. Returns the mailbox, once everyone has left."""
+    store = MemoryMailbox("quality")
+    job = Job(algorithm=algorithm, width=1, part_size=1 << 20)
+    # Leases and deadlines are long, because the steps are.
+    options = gm.Options(lease_seconds=20, connect_timeout=600)
+
+    async def live(number: int, story: Story) -> None:
+        loop = asyncio.get_running_loop()
+
+        async def until(moment: float) -> None:
+            await asyncio.sleep(moment * steps - loop.time())
+
+        await until(story.joins)
+        link = Faults(latency=_LATENCY)
+        machine = Machine(name=str(number), step_seconds=1.0, link=link, options=options)
+        model = new_model()
+        slow = _SlowDeltas(store, story.upload * algorithm.sync_every)
+        learner = _Learner(
+            number, job, machine, slow, model, training(model, number, lambda: int(loop.time()))
+        )
+        for asleep, awake in story.naps:
+            await until(asleep)
+            learner.process.freeze()
+            await until(awake)
+            learner.process.thaw()
+        await until(story.ends)
+        if story.killed:
+            return learner.kill()
+        learner.leaving = True
+        await learner.task
+        if learner.error:
+            raise learner.error
+        return None
+
+    async def everyone() -> None:
+        await asyncio.gather(*(live(number, story) for number, story in enumerate(stories)))
+
+    SimulatedLoop(0).run(everyone())
+    return store

@@ -1,0 +1,40 @@
+"""One session per model. Two would each take the other's writes for work, and publish them."""
+
+import threading
+import weakref
+from collections.abc import Hashable, Set
+from typing import Protocol
+
+from gradientmail.runtime.train.model import Model
+
+
+class Tenant(Protocol):
+    """A session, as this module needs it."""
+
+    def _evict(self, successor: str) -> None: ...
+
+
+_lock = threading.Lock()
+_tenants: "weakref.WeakKeyDictionary[Tenant, Model]" = weakref.WeakKeyDictionary()
+
+
+def move_in(tenant: Tenant, model: Model) -> None:
+    """Note that a session has joined with this model."""
+    with _lock:
+        _tenants[tenant] = model
+
+
+def move_out(tenant: Tenant) -> None:
+    """Note that it has ended."""
+    with _lock:
+        _tenants.pop(tenant, None)
+
+
+def evict(model: Model, successor: str) -> None:
+    """End the sessions that train any of the model's tensors, which ``successor`` overwrites."""
+    with _lock:
+        tenants = list(_tenants.items())
+    ours: Set[Hashable] = model.identities() if tenants else set()
+    for tenant, theirs in tenants:
+        if ours & theirs.identities():
+            tenant._evict(successor)
