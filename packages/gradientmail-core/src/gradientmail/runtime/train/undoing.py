@@ -17,8 +17,8 @@ from gradientmail.runtime.train.model import Model
 from gradientmail.serialization import Floats, Region
 
 _SAMPLE_SIZE = 4096
-# A write that moves nearly all values alike may be cancelled by one honest step.
-_FEWEST_DISTINCT = 16
+# A write that moves few values, or moves all of them alike, may be cancelled by one honest step.
+_FEWEST_VALUES = 16
 # How many times better one explanation of a step must fit than the other.
 _TO_CONVICT = 3.0
 _TO_ACQUIT = 2.0
@@ -83,12 +83,14 @@ class UndoWatch:
         if self._origin is None:
             self._origin = after.values
             self._first_step = _distance(now.values, after.values)
-        if np.unique(after.values - before.values).size < _FEWEST_DISTINCT:
+        if not _distinctive(after.values - before.values):
             return
         unexplained = now.values - self._usual_step * (steps - after.steps)
         if_kept = _distance(unexplained, after.values)
         if_undone = _distance(unexplained, before.values)
-        if _TO_CONVICT * if_undone < if_kept and not self._converges_at_once(before):
+        # The usual step is only an estimate, so the weights themselves must have gone back too.
+        went_back = 1.5 * _distance(now.values, before.values) < _distance(now.values, after.values)
+        if went_back and _TO_CONVICT * if_undone < if_kept and not self._converges_at_once(before):
             raise _undone(next(iter(self._sizes)).name, joining=before.steps == 0)
         # An optimizer may make its copy at its first step, so surviving that proves nothing.
         self._acquitted = before.steps > 0 and _TO_ACQUIT * if_kept < if_undone
@@ -120,6 +122,11 @@ def _sampled_regions(layout: Layout) -> dict[Region, int]:
             first = piece.region.rows[0] if piece.region.rows else 0
             sizes[Region(piece.region.name, (first, first + rows))] = rows * row
     return sizes
+
+
+def _distinctive(shift: Floats) -> bool:
+    sizes = np.unique(np.abs(shift))
+    return bool(np.count_nonzero(sizes > sizes[-1] / 10) >= _FEWEST_VALUES)
 
 
 def _distance(left: np.ndarray, right: np.ndarray) -> float:

@@ -250,14 +250,14 @@ class Scenario:
     async def _choke(self, _: Life) -> None:
         """For several cycles, some learners need most of a cycle or more to upload a delta."""
         chance = self._chance
-        running = self._running()
-        choked = chance.sample(running, min(chance.choice([1, 1, 3]), len(running)))
+        running = self._running() or self.lives
+        choked = chance.sample(running, chance.choice([1, max(len(running) - 1, 1)]))
         cycle_bytes = 4 * (self._job.width + bowl.SIZE) * self._job.algorithm.fragments
         for life in choked:
             # Leases and headers share the link.
-            uplink = cycle_bytes / self._cycle / chance.choice([0.9, 1.5, 2.5]) + 500
+            uplink = cycle_bytes / self._cycle / chance.choice([0.7, 1.0, 2.0]) + 300
             life.link.faults = dataclasses.replace(life.machine.link, uplink=uplink)
-        await asyncio.sleep(chance.randint(4, 14) * self._cycle)
+        await asyncio.sleep(chance.randint(4, 24) * self._cycle)
         for life in choked:
             life.link.faults = life.machine.link
 
