@@ -2,6 +2,7 @@
 
 from gradientmail import errors, events
 from gradientmail.algorithms import DiLoCo, RadialDirectional, WeightedMean
+from gradientmail.algorithms.auto import Auto
 from gradientmail.errors import GradientMailError
 from gradientmail.learner import Learner
 from gradientmail.loading import load
@@ -13,6 +14,7 @@ from gradientmail.session import Session
 from gradientmail.settings import Options, Retention
 
 __all__ = [
+    "Auto",
     "DiLoCo",
     "Exchange",
     "GradientMailError",

@@ -14,9 +14,12 @@ from gradientmail.algorithms import (
     TrimmedMean,
     WeightedMean,
 )
+from gradientmail.algorithms.merges import SparseMean
+from gradientmail.algorithms.spectral import Spectral
 from gradientmail.backends import NumpyBackend
 from gradientmail.codecs.floats import Bf16, Fp32
 from gradientmail.codecs.integers import Int4, Int8
+from gradientmail.codecs.signs import Int1, Int2
 from gradientmail.codecs.sparse import Sparse, TopK
 from gradientmail.mailbox.memory import MemoryMailbox
 from gradientmail.plugins import Factories, hookimpl
@@ -57,12 +60,20 @@ def gradientmail_backends() -> Factories:
 
 @hookimpl
 def gradientmail_codecs() -> Factories:
-    return {codec.name: codec for codec in (Fp32, Bf16, Int8, Int4, TopK, Sparse)}
+    return {codec.name: codec for codec in (Fp32, Bf16, Int8, Int4, Int2, Int1, TopK, Sparse)}
 
 
 @hookimpl
 def gradientmail_merges() -> Factories:
-    merges = (WeightedMean, RadialDirectional, ClippedMean, TrimmedMean, Median)
+    merges = (
+        WeightedMean,
+        RadialDirectional,
+        ClippedMean,
+        TrimmedMean,
+        Median,
+        Spectral,
+        SparseMean,
+    )
     return {merge.name: merge for merge in merges}
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from gradientmail.algorithms import DiLoCo
+from gradientmail.algorithms.auto import Auto
 from gradientmail.backends import Backend
 from gradientmail.events import Event
 from gradientmail.learner import Learner
@@ -16,7 +17,7 @@ class Session(Learner):
 
     ::
 
-        with gm.Session(model, algorithm=gm.DiLoCo(), mailbox="s3://bucket/run") as session:
+        with gm.Session(model, algorithm=gm.Auto(), mailbox="s3://bucket/run") as session:
             for batch in data:
                 loss = train(model, batch)
                 session.step(samples=len(batch), loss=loss)
@@ -27,7 +28,7 @@ class Session(Learner):
     Args:
         model: A torch or MLX module, a dict of NumPy arrays, or an ``Adapter``.
         mailbox: A URL, a folder or a ``Mailbox``.
-        algorithm: The run's settings. Left out, they are the run's own, or else the defaults.
+        algorithm: ``Auto(...)`` or ``DiLoCo(...)``. Left out, it is the run's own, or ``DiLoCo()``.
         learner_id: This machine's name in the run. A restart under the same id takes over at once.
         on_event: Called with each ``gradientmail.events.Event``, mostly on a background thread.
             It should return quickly.
@@ -47,7 +48,7 @@ class Session(Learner):
         model: object,
         *,
         mailbox: Location,
-        algorithm: DiLoCo | None = None,
+        algorithm: Auto | DiLoCo | None = None,
         learner_id: str | None = None,
         on_event: Callable[[Event], None] | None = None,
         backend: Backend | str = "numpy",

@@ -46,7 +46,7 @@ _FORMAT_1: Mapping[str, Any] = {
 }
 # The same for settings that came later: the value under which a run behaves as it did before. That
 # value is not stored, so older releases refuse only the runs that use the setting.
-_LATER: Mapping[str, Any] = {}
+_LATER: Mapping[str, Any] = {"outlier_bound": None}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,8 +56,9 @@ class DiLoCo:
     Attributes:
         sync_every: Steps of the fastest learner between two commits of a fragment.
         fragments: How many pieces the model syncs in. A model with fewer tensors gets fewer.
-        codec: ``fp32``, ``bf16``, ``int8``, ``int4``, ``topk`` or a plugin's.
-        merge: A ``Merge``, or its name: ``mean``, ``rda``, ``clipped``, ``trimmed``, ``median``.
+        codec: ``fp32``, ``bf16``, ``int8``, ``int4``, ``int2``, ``int1``, ``topk`` or a plugin's.
+        merge: A ``Merge``, or its name: ``mean``, ``spectral``, ``sparse``, ``rda``, ``clipped``,
+            ``trimmed`` or ``median``.
         weighting: A delta's weight: its ``samples``, ``throughput`` (samples squared over steps,
             as in the paper) or ``equal``.
         alignment: What a commit does to a learner's weights. ``carry`` keeps the work done since
@@ -72,6 +73,8 @@ class DiLoCo:
         outer_lr: The outer optimizer's learning rate.
         outer_momentum: Its momentum: 0.5 by default, and 0 for a codec with error feedback.
         outer_optimizer: ``nesterov`` or a plugin's.
+        outlier_bound: A delta over so many times as long as the others' is shortened to that, and
+            loses weight in proportion. By default none is.
     """
 
     sync_every: int = 50
@@ -88,6 +91,7 @@ class DiLoCo:
     outer_lr: float = 1.0
     outer_momentum: float | None = None
     outer_optimizer: str = "nesterov"
+    outlier_bound: float | None = None
 
     def __post_init__(self) -> None:
         def check(name: str, convert: Callable[..., object], *bounds: object) -> None:
@@ -109,6 +113,9 @@ class DiLoCo:
         check("outer_lr", positive)
         check("outer_momentum", fraction)
         check("outer_optimizer", word)
+        check("outlier_bound", positive)
+        if self.outlier_bound is not None and self.outlier_bound < 1:
+            raise ConfigurationError(f"outlier_bound must be at least 1, not {self.outlier_bound}.")
         if codec_named(self.codec).feedback and self.outer_momentum:
             raise ConfigurationError(
                 f"The error feedback of the codec {self.codec!r} takes the place of momentum."

@@ -20,11 +20,18 @@ class MergeInputs:
         shares: Each delta's weight. They are positive and add up to one.
         norms: Each delta's norm on this tensor.
         embedding: Whether the tensor is a lookup table.
+        shape: The tensor's shape. Of one that spans fragments, that of this fragment's rows.
+        momentum: The first array of the outer optimizer's state for the tensor, flat and read-only,
+            if there is one yet.
+        parting: Whether all the deltas are the last of learners that are leaving.
     """
 
     shares: Sequence[float]
     norms: Sequence[float]
     embedding: bool = False
+    shape: tuple[int, ...] = ()
+    momentum: Floats | None = None
+    parting: bool = False
 
 
 @dataclass(frozen=True)
@@ -106,6 +113,25 @@ class ClippedMean(Merge):
             share * (limit / length if length > limit else 1.0) for share, length in _pairs(inputs)
         ]
         return [_weighted_sum(deltas, factors)]
+
+
+@dataclass(frozen=True)
+class SparseMean(Merge):
+    """At each coordinate, the mean of the deltas that are not zero there.
+
+    A sparse codec such as ``topk`` leaves most values out. The plain mean takes them for zeros,
+    which shrinks the step as learners are added.
+    """
+
+    name = "sparse"
+    weighted = False
+
+    def combine(
+        self, xp: Namespace, deltas: Sequence[Array], inputs: MergeInputs
+    ) -> Sequence[Array]:
+        ones = [1.0] * len(deltas)
+        senders = _weighted_sum([xp.astype(delta != 0, xp.float32) for delta in deltas], ones)
+        return [_weighted_sum(deltas, ones) / xp.clip(senders, min=1.0)]
 
 
 @dataclass(frozen=True)

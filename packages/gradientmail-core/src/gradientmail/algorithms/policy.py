@@ -14,6 +14,7 @@ account of **pull**: a whole round has a pull of 1, which its deltas share by th
 from collections.abc import Sequence, Set
 from dataclasses import dataclass
 
+from gradientmail.algorithms.bounds import shortenings
 from gradientmail.algorithms.diloco import DiLoCo
 from gradientmail.algorithms.outer import OuterStep
 from gradientmail.codecs import codec_named
@@ -37,6 +38,7 @@ class Work:
     steps: int
     samples: int
     codec: str
+    norm: float = 0.0
     age: float = 0.0
     rivals: Set[str] = frozenset()
     parting: bool = False
@@ -72,14 +74,21 @@ class RoundPlan:
 
 
 def plan_round(
-    deltas: Sequence[Work], settings: DiLoCo, expected: Set[str] = frozenset()
+    deltas: Sequence[Work],
+    settings: DiLoCo,
+    expected: Set[str] = frozenset(),
+    usual_rate: float = 0.0,
 ) -> RoundPlan:
     """The plan for a round of one or more deltas.
 
     Args:
         expected: The learners that have work of this time, in this round or still to come.
+        usual_rate: The norm per step of the fragment's recent deltas, or 0.
     """
+    scales = _bounded(deltas, settings, expected, usual_rate)
     weights = _weights(deltas, settings)
+    if settings.merger.weighted:
+        weights = [weight * scale for weight, scale in zip(weights, scales, strict=True)]
     stale = _stale_pulls(deltas, weights, expected)
     fresh = [
         delta for delta, weight in zip(deltas, weights, strict=True) if weight and not delta.stale
@@ -91,20 +100,33 @@ def plan_round(
         whole = pull > 0.5 and not all(delta.parting for delta in deltas)
     if whole:
         pull = 1.0
-    scales = (1.0,) * len(deltas)
     if any(stale) and settings.merger.weighted:
         weights = _discounted(weights, stale, pull)
     elif any(stale):
         # Such a merge ignores weights, so the stale deltas themselves are shortened.
         most = max(delta.worth for delta, weight in zip(deltas, weights, strict=True) if weight)
-        scales = tuple(delta.worth / most for delta in deltas)
+        scales = [scale * delta.worth / most for delta, scale in zip(deltas, scales, strict=True)]
     return RoundPlan(
         weights=tuple(weights),
-        scales=scales,
+        scales=tuple(scales),
         pull=pull if any(delta.steps or delta.parting for delta in deltas) else 0.0,
-        step=_step(deltas, settings, pull, whole),
+        step=_step(deltas, settings, pull, whole, scales),
         codec=_codec(deltas),
     )
+
+
+def _bounded(
+    deltas: Sequence[Work], settings: DiLoCo, expected: Set[str], usual_rate: float
+) -> list[float]:
+    """What ``outlier_bound`` leaves of each delta. A learner on its own is no outlier."""
+    learners = set(expected).union(*({delta.learner, *delta.rivals} for delta in deltas))
+    if settings.outlier_bound is None or len(learners) == 1:
+        return [1.0] * len(deltas)
+    norms = [delta.norm if delta.steps else 0.0 for delta in deltas]
+    steps = [delta.steps for delta in deltas]
+    # A few steps go further per step than many do, so a short delta is held to a whole cycle's.
+    usual = [usual_rate * max(count, settings.sync_every) for count in steps]
+    return shortenings(norms, steps, settings.outlier_bound, usual)
 
 
 def _weights(deltas: Sequence[Work], settings: DiLoCo) -> list[float]:
@@ -162,8 +184,10 @@ def _discounted(weights: Sequence[float], stale: Sequence[float], pull: float) -
     return [own * per_pull or weight for weight, own in zip(weights, stale, strict=True)]
 
 
-def _step(deltas: Sequence[Work], settings: DiLoCo, pull: float, whole: bool) -> OuterStep | None:
-    if len(deltas) == 1 and deltas[0].absolute and pull == 1:
+def _step(
+    deltas: Sequence[Work], settings: DiLoCo, pull: float, whole: bool, scales: Sequence[float]
+) -> OuterStep | None:
+    if len(deltas) == 1 and deltas[0].absolute and pull == scales[0] == 1:
         return None
     if whole:
         return OuterStep(

@@ -10,6 +10,7 @@ import numpy as np
 
 from gradientmail import plugins
 from gradientmail.algorithms import DiLoCo
+from gradientmail.algorithms.auto import Auto, choose
 from gradientmail.algorithms.diloco import require_storable
 from gradientmail.backends import Backend
 from gradientmail.errors import ConfigurationError, MissingPluginError
@@ -23,7 +24,7 @@ from gradientmail.settings import Options, positive, whole, word
 
 def make_setup(
     mailbox: Location,
-    algorithm: DiLoCo | None,
+    algorithm: Auto | DiLoCo | None,
     learner_id: str | None,
     backend: Backend | str,
     poll_interval: float | None,
@@ -32,11 +33,14 @@ def make_setup(
     preflight: Preflight | None = None,
 ) -> Setup:
     """Check every argument before anything is read or written."""
-    for name, value, kind in (("algorithm", algorithm, DiLoCo), ("options", options, Options)):
-        if value is not None and not isinstance(value, kind):
-            raise ConfigurationError(f"{name} must be gm.{kind.__name__}(...), not {value!r}.")
+    if not isinstance(algorithm, Auto | DiLoCo | None):
+        raise ConfigurationError(
+            f"algorithm must be gm.DiLoCo(...) or gm.Auto(...), not {algorithm!r}."
+        )
+    if not isinstance(options, Options | None):
+        raise ConfigurationError(f"options must be gm.Options(...), not {options!r}.")
     if algorithm is not None:
-        require_storable(algorithm)
+        require_storable(choose(algorithm, parameters=1))
     if not isinstance(preflight, Preflight | None):
         raise ConfigurationError(
             f"preflight must be gradientmail.preflight.Preflight(...), not {preflight!r}."

@@ -10,6 +10,7 @@ from typing import Any, ClassVar, Self
 
 from gradientmail.adapters import adapt
 from gradientmail.algorithms import DiLoCo
+from gradientmail.algorithms.auto import Auto
 from gradientmail.backends import Backend
 from gradientmail.errors import ConfigurationError, GradientMailError, StalledError
 from gradientmail.events import Event
@@ -41,7 +42,7 @@ class Learner:
         adapter: object,
         *,
         mailbox: Location,
-        algorithm: DiLoCo | None = None,
+        algorithm: Auto | DiLoCo | None = None,
         learner_id: str | None = None,
         on_event: Callable[[Event], None] | None = None,
         backend: Backend | str = "numpy",
@@ -76,7 +77,9 @@ class Learner:
     @property
     def algorithm(self) -> DiLoCo:
         """The run's settings."""
-        return self._setup.algorithm or self._joined().node.log.algorithm
+        if isinstance(self._setup.algorithm, DiLoCo):
+            return self._setup.algorithm
+        return self._joined().node.log.algorithm
 
     @property
     def progress(self) -> Progress:
@@ -101,9 +104,8 @@ class Learner:
                 drive(leaving.abandon(trainer))
             self._background.stop()
             raise
-        self._setup = dataclasses.replace(
-            self._setup, algorithm=self._setup.algorithm or node.log.algorithm
-        )
+        if not isinstance(self._setup.algorithm, DiLoCo):
+            self._setup = dataclasses.replace(self._setup, algorithm=node.log.algorithm)
         self._trainer = trainer
         tenancy.move_in(self, model)
 

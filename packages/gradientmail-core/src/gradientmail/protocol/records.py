@@ -71,6 +71,7 @@ class Participant(_Listed, frozen=True, kw_only=True):
         steps: The steps whose work it holds.
         tokens: The samples that those steps reported.
         weight: Its weight in the merge, relative to the other participants', after any discount.
+        scale: What it was multiplied by before the merge.
         size: Its encoded bytes.
         late: Whether it was meant for an earlier round.
         missed: How many of its fragment's rounds it came too late for.
@@ -80,6 +81,7 @@ class Participant(_Listed, frozen=True, kw_only=True):
     steps: Count
     tokens: Count
     weight: Amount
+    scale: Amount = 1.0
     norm: Amount
     size: Count
     loss: float | None = None

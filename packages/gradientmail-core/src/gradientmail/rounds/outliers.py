@@ -1,29 +1,11 @@
 """Learners whose deltas are much longer than the others', as under too high a learning rate."""
 
-from collections.abc import Iterator, Sequence
-
+from gradientmail.algorithms.bounds import excesses
 from gradientmail.protocol.records import RoundRecord
 
 _FACTOR = 10.0
 # Rounds that make a learner an outlier, and that clear it again.
 _EVIDENCE = 3
-
-
-def excesses(norms: Sequence[float], steps: Sequence[int]) -> list[float]:
-    """How many times longer than the others each delta is. 1 where there is nothing to go by.
-
-    More steps make a longer delta, though seldom in proportion. So a delta counts as longer only
-    by as much as it is both in all and per step.
-    """
-    rates = [norm / max(count, 1) for norm, count in zip(norms, steps, strict=True)]
-    return list(map(min, _over_the_others(norms), _over_the_others(rates)))
-
-
-def _over_the_others(values: Sequence[float]) -> Iterator[float]:
-    ordered = sorted(value for value in values if value)
-    # For a value above it, this is the upper median of the others.
-    usual = ordered[(len(ordered) - 1) // 2] if ordered else 0.0
-    return (max(value / usual, 1.0) if usual else 1.0 for value in values)
 
 
 class Outliers:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from gradientmail.algorithms import DiLoCo
+from gradientmail.algorithms.auto import Auto
 from gradientmail.backends import Backend, NumpyBackend
 from gradientmail.clock import Clock, MonotonicClock
 from gradientmail.errors import SupersededError
@@ -31,7 +32,7 @@ class Setup:
 
     mailbox: Mailbox
     learner: str
-    algorithm: DiLoCo | None = None
+    algorithm: Auto | DiLoCo | None = None
     options: Options = field(default_factory=Options)
     poll_interval: float | None = None
     on_event: Callable[[Event], None] | None = None

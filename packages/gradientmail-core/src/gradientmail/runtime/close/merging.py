@@ -13,9 +13,10 @@ from gradientmail.codecs.base import spans
 from gradientmail.errors import CorruptObjectError
 from gradientmail.protocol import keys
 from gradientmail.protocol.concurrency import abandon, each, on_worker
-from gradientmail.protocol.layout import Layout, Segment
+from gradientmail.protocol.layout import Piece, Segment
 from gradientmail.protocol.payload import Buffers, PartReader
 from gradientmail.protocol.records import DeltaHeader
+from gradientmail.protocol.replica import Replica
 from gradientmail.serialization import FLOAT_DTYPES, Floats
 
 
@@ -54,20 +55,22 @@ class Merger:
         self,
         backend: Backend,
         merge: Merge,
-        layout: Layout,
+        replica: Replica,
         contributions: Sequence[Contribution],
         weights: Sequence[float],
         scales: Sequence[float],
     ) -> None:
         self._backend = backend
         self._merge = merge
-        self._layout = layout
+        self._layout = replica.layout
+        self._momentum = replica.state[0] if replica.state else None
+        self._parting = all(contribution.header.parting for contribution in contributions)
         counted = [position for position, weight in enumerate(weights) if weight]
         self._contributions = [contributions[position] for position in counted]
         self._scales = [scales[position] for position in counted]
         total = sum(weights)
         self._shares = [weights[position] / total for position in counted]
-        self._merged = layout.empty()
+        self._merged = replica.layout.empty()
         self._drafts: list[Floats] = []
         self._squares: list[float] = []
 
@@ -123,8 +126,7 @@ class Merger:
         for segment in self._layout.parts[index]:
             piece = self._layout.pieces[segment.piece]
             norms = [holder.header.norms[segment.piece] for holder in self._contributions]
-            scaled = [norm * scale for norm, scale in zip(norms, self._scales, strict=True)]
-            inputs = MergeInputs(self._shares, scaled, piece.embedding)
+            inputs = self._inputs(piece, norms)
             if segment.span.start == piece.span.start:
                 self._drafts, self._squares = [self._merged[piece.span]], [0.0] * len(readers)
             self._add_segment(segment, readers, inputs)
@@ -133,6 +135,16 @@ class Merger:
                 result = self._merge.finish(self._backend, self._drafts, inputs)
                 if result is not self._drafts[0]:
                     self._drafts[0][:] = result
+
+    def _inputs(self, piece: Piece, norms: Sequence[float]) -> MergeInputs:
+        momentum = None
+        if self._momentum is not None:
+            momentum = self._momentum[piece.span]
+            momentum.flags.writeable = False
+        scaled = [norm * scale for norm, scale in zip(norms, self._scales, strict=True)]
+        return MergeInputs(
+            self._shares, scaled, piece.embedding, piece.shape, momentum, self._parting
+        )
 
     def _add_segment(
         self, segment: Segment, readers: Sequence[PartReader], inputs: MergeInputs

@@ -79,7 +79,8 @@ async def propose(
     await _screen(replica, inbox, record.scale)
     while deltas := [inbox.accepted[key] for key in sorted(inbox.accepted)]:
         work = [_work(delta, past) for delta in deltas]
-        plan = plan_round(work, inbox.algorithm, expected - {key.learner for key in inbox.rejected})
+        coming = expected - {key.learner for key in inbox.rejected}
+        plan = plan_round(work, inbox.algorithm, coming, record.scale)
         try:
             async with room.for_merging():
                 update, payload = await _merge(
@@ -94,13 +95,8 @@ async def propose(
             record,
             digest=digest,
             update=update,
-            participants=tuple(
-                _participant(delta, weight * scale, each.age, member.run, record.round)
-                for delta, each, weight, scale in zip(
-                    deltas, work, plan.weights, plan.scales, strict=True
-                )
-            ),
-            scale=screening.next_scale(record.scale, list(map(_rate, deltas))),
+            participants=_participants(member.run, record.round, deltas, work, plan),
+            scale=screening.next_scale(record.scale, _merged_rates(deltas, plan)),
             steps=record.steps + sum(delta.header.steps for delta in deltas),
             samples=record.samples + sum(delta.header.samples for delta in deltas),
         )
@@ -163,6 +159,7 @@ def _work(delta: Contribution, past: Past) -> Work:
         steps=header.steps,
         samples=header.samples,
         codec=header.codec,
+        norm=delta.norm,
         parting=header.parting,
         age=past.age(delta.basis),
         rivals=past.rivals(delta.basis),
@@ -180,7 +177,7 @@ async def _merge(
     stem: str,
 ) -> tuple[Update, Payload]:
     """Carry out a plan, up to the encoded update."""
-    merger = Merger(backend, merge, replica.layout, deltas, plan.weights, plan.scales)
+    merger = Merger(backend, merge, replica, deltas, plan.weights, plan.scales)
     merged = await merger.run()
     values = merged if plan.step else exact[deltas[0].key]
 
@@ -200,22 +197,30 @@ def _rate(delta: Contribution) -> float:
     return delta.norm / max(delta.header.steps, 1)
 
 
-def _participant(delta: Contribution, weight: float, age: float, run: Run, now: int) -> Participant:
-    key = delta.key
-    header = delta.header
-    return Participant(
-        learner=key.learner,
-        incarnation=key.incarnation,
-        sequence=key.sequence,
-        steps=header.steps,
-        tokens=header.samples,
-        weight=weight,
-        norm=delta.norm,
-        size=delta.size,
-        loss=header.loss,
-        late=key.round < now,
-        missed=(now - key.round) // run.fragments,
-        age=round(age, 4),
-        parting=header.parting,
-        pace=header.pace,
+def _merged_rates(deltas: Sequence[Contribution], plan: RoundPlan) -> list[float]:
+    return [_rate(delta) * scale for delta, scale in zip(deltas, plan.scales, strict=True)]
+
+
+def _participants(
+    run: Run, now: int, deltas: Sequence[Contribution], work: Sequence[Work], plan: RoundPlan
+) -> tuple[Participant, ...]:
+    return tuple(
+        Participant(
+            learner=delta.key.learner,
+            incarnation=delta.key.incarnation,
+            sequence=delta.key.sequence,
+            steps=delta.header.steps,
+            tokens=delta.header.samples,
+            weight=plan.weights[position],
+            scale=plan.scales[position],
+            norm=delta.norm,
+            size=delta.size,
+            loss=delta.header.loss,
+            late=delta.key.round < now,
+            missed=(now - delta.key.round) // run.fragments,
+            age=round(work[position].age, 4),
+            parting=delta.header.parting,
+            pace=delta.header.pace,
+        )
+        for position, delta in enumerate(deltas)
     )

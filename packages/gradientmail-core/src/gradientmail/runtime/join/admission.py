@@ -1,13 +1,16 @@
 """Getting into a run: checking the location, founding, and claiming an id."""
 
+import dataclasses
 import math
 import secrets
 from collections.abc import Sequence
+from typing import Any
 
 import msgspec
 import numpy as np
 
 from gradientmail.algorithms import DiLoCo
+from gradientmail.algorithms.auto import Auto, choose
 from gradientmail.algorithms.diloco import spelled_out
 from gradientmail.algorithms.partitions import divide
 from gradientmail.errors import ConfigurationError, DivergedError, MailboxError, MismatchError
@@ -48,7 +51,7 @@ def check_settings(setup: Setup, manifest: Manifest) -> None:
     ours = {}
     theirs = {**spelled_out(manifest.algorithm), "retention": manifest.retention}
     if setup.algorithm is not None:
-        ours = spelled_out(setup.algorithm)
+        ours = _stated(setup.algorithm, manifest.algorithm)
     if setup.options.retention is not None:
         ours["retention"] = setup.options.retention
     differing = [name for name in ours if ours[name] != theirs[name]]
@@ -60,6 +63,18 @@ def check_settings(setup: Setup, manifest: Manifest) -> None:
             f"The run in {setup.mailbox.url} has other settings: {'; '.join(lines)}. Leave"
             " algorithm out to take the run's, or start a new run in another location."
         )
+
+
+def _stated(algorithm: Auto | DiLoCo, run: DiLoCo) -> dict[str, Any]:
+    """All of a ``DiLoCo``'s settings, and only those that an ``Auto`` names."""
+    if isinstance(algorithm, DiLoCo):
+        return spelled_out(algorithm)
+    named = {name: value for name, value in algorithm.named.items() if value is not None}
+    settings = spelled_out(choose(algorithm, parameters=1))
+    # Naming None asks for a default that follows from other settings, or for none at all.
+    blank: dict[str, Any] = dict.fromkeys(algorithm.named.keys() - named.keys())
+    defaults = spelled_out(dataclasses.replace(run, **blank))
+    return {name: (settings if name in named else defaults)[name] for name in algorithm.named}
 
 
 async def probe(mailbox: PatientMailbox) -> None:
@@ -76,7 +91,7 @@ async def probe(mailbox: PatientMailbox) -> None:
         )
 
 
-def draft_run(setup: Setup, algorithm: DiLoCo, model: Model) -> tuple[Manifest, list[Replica]]:
+def draft_run(setup: Setup, asked: Auto | DiLoCo, model: Model) -> tuple[Manifest, list[Replica]]:
     """The manifest and the first versions of a run of this model. Runs on the caller's thread."""
     specs = model.schema.parameters
     size = sum(spec.size for spec in specs if spec.role == "trainable")
@@ -87,6 +102,7 @@ def draft_run(setup: Setup, algorithm: DiLoCo, model: Model) -> tuple[Manifest, 
             f"A model may have {MAX_TENSORS:,} tensors and {MAX_PARAMETERS:,} parameters. This one"
             f" has {len(specs):,} and {size:,}."
         )
+    algorithm = choose(asked, size)
     manifest = Manifest(
         run=secrets.token_hex(16),
         founder=setup.learner,

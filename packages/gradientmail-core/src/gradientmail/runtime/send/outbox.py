@@ -193,7 +193,8 @@ class Outbox:
             self._residuals[fragment] = await asyncio.to_thread(
                 residual_after, self._residuals[fragment], delta.work, delta.payload
             )
-        return Settlement.listed(record, self._log.algorithm, delta.work)
+        late = record.round > delta.key.round
+        return Settlement.listed(record, self._log.algorithm, delta.work, late)
 
     def _allow_more_time(self, fragment: int) -> None:
         """A delta expired before its upload ended. The next one lives twice as long."""

@@ -23,14 +23,17 @@ class Account:
         anchor: The committed version that the model last applied.
         since: Where the work that is not yet committed begins.
         answered: The round that settled the last delta.
+        recovered_at: The step count from which the next delta is worth sending.
     """
 
-    def __init__(self, run: Run, model: Model, anchor: Replica, now: Mark) -> None:
+    def __init__(self, run: Run, sync_every: int, model: Model, anchor: Replica, now: Mark) -> None:
         self.anchor = anchor
         self.since = now
         self.answered = -1
+        self.recovered_at = 0
         self._model = model
         self._run = run
+        self._sync_every = sync_every
         self._drafted = now
         self._wanted_at: float | None = None
         # By step count, the version on which the steps after it were taken.
@@ -91,6 +94,10 @@ class Account:
         """
         sent = self._drafted.steps - self.since.steps
         carried = now.steps - self._drafted.steps
+        if settlement.late:
+            # Until this commit the model held the late work and also the others', and its steps
+            # took back the surplus. Sent at once, they would take back the others' work.
+            self.recovered_at = now.steps + int(_SLIVER * min(carried, self._sync_every))
         self._begin_at(self._drafted)
         if sent >= _SLIVER * min(carried, settlement.most_steps):
             merged_in = self._run.version_at(self.anchor.layout.index, settlement.round)

@@ -29,6 +29,7 @@ class Settlement:
         keep: The share of the local weights that stays. At 1 they move with the anchor.
         own: The committed work, which the local weights give up.
         most_steps: The steps in the longest delta that the round merged.
+        late: Whether the delta missed the round that it was meant for.
     """
 
     round: int
@@ -36,15 +37,16 @@ class Settlement:
     keep: float = 1.0
     own: Payload | None = None
     most_steps: int = 0
+    late: bool = False
 
     @classmethod
-    def listed(cls, record: RoundRecord, algorithm: DiLoCo, work: Payload) -> Self:
+    def listed(cls, record: RoundRecord, algorithm: DiLoCo, work: Payload, late: bool) -> Self:
         """For a delta that was merged."""
         most_steps = max(entry.steps for entry in record.participants)
         if algorithm.alignment == "carry":
-            return cls(record.round, committed=True, own=work, most_steps=most_steps)
+            return cls(record.round, committed=True, own=work, most_steps=most_steps, late=late)
         keep = algorithm.blend if algorithm.alignment == "blend" else 0.0
-        return cls(record.round, committed=True, keep=keep, most_steps=most_steps)
+        return cls(record.round, committed=True, keep=keep, most_steps=most_steps, late=late)
 
 
 @dataclass(frozen=True)

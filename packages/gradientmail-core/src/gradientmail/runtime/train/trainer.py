@@ -69,7 +69,9 @@ class Trainer:
         with self._shield():
             anchors = await self.host.call(self.node.replicas.hand_over())
             now = self._odometer.mark()
-            self.accounts = [Account(self.node.member.run, self.model, one, now) for one in anchors]
+            run = self.node.member.run
+            sync_every = self.node.log.algorithm.sync_every
+            self.accounts = [Account(run, sync_every, self.model, one, now) for one in anchors]
             for account, watch in zip(self.accounts, self._watches, strict=True):
                 with watch.writing(now.steps):
                     account.copy_anchor()
@@ -256,8 +258,11 @@ class Trainer:
             fragment = account.anchor.layout.index
             if self.node.deltas.busy(fragment) or cadence.called[fragment] <= account.answered:
                 continue
-            if self._odometer.steps < account.since.steps + fewest:
-                cadence.wake_at(account.since.steps + fewest)
+            ready_at = account.since.steps + fewest
+            if not self._odometer.waiting:
+                ready_at = max(ready_at, account.recovered_at)
+            if self._odometer.steps < ready_at:
+                cadence.wake_at(ready_at)
                 continue
             account.want(self.node.member.clock.now())
             if self.has_room():

@@ -104,14 +104,15 @@ class Audit:
     def _check_descent(self, fragment: int, records: Sequence[RoundRecord]) -> Iterator[str]:
         versions = self._versions(fragment, "bowl")
         least = error = bowl.error(bowl.start())
+        most_steps = 2 * self._job.algorithm.sync_every
         fresh: Counter[tuple[str, int]] = Counter()
         for record in records:
             if record.reset_to is not None:
                 least = error = bowl.error(bowl.start())
                 fresh.clear()
-            # No rule can use the steps of a learner that was cut off for long.
+            # No rule can use all the steps of a learner that was cut off for long.
             for entry in (entry for entry in record.participants if entry.age < 1):
-                fresh[entry.learner, entry.incarnation] += entry.steps
+                fresh[entry.learner, entry.incarnation] += min(entry.steps, most_steps)
             if record.version in versions:
                 error = bowl.error(versions[record.version])
                 if error > bowl.RISE * least + bowl.SLACK:

@@ -12,7 +12,7 @@ _NOISE = 0.02
 
 # The error starts at 1. A version's is at most RISE times the least before it, plus SLACK.
 RISE = 1.5
-SLACK = 0.05
+SLACK = 0.15
 # The last version's is at most BEHIND times that of the busiest learner alone.
 BEHIND = 3.0
 

@@ -1,0 +1,75 @@
+"""The algorithm whose unnamed settings the library chooses."""
+
+import dataclasses
+import math
+from typing import Any
+
+from gradientmail.algorithms.diloco import DiLoCo
+from gradientmail.codecs import codec_named
+from gradientmail.errors import ConfigurationError
+from gradientmail.limits import MAX_FRAGMENTS
+
+_FEWEST_FRAGMENTS = 2
+_MOST_FRAGMENTS = 64
+
+
+class Auto:
+    """Takes the keywords of ``DiLoCo``, and chooses those that are left out.
+
+    ::
+
+        gm.Session(model, algorithm=gm.Auto(sync_every=100), mailbox="s3://bucket/run")
+
+    A founder chooses for its model, and a later release may choose better. A run keeps what it was
+    founded with: a joiner takes from the run whatever it did not name.
+
+    Attributes:
+        named: The settings that were given.
+    """
+
+    def __init__(self, **settings: Any) -> None:
+        known = [field.name for field in dataclasses.fields(DiLoCo)]
+        if unknown := sorted(settings.keys() - known):
+            raise ConfigurationError(
+                f"There is no setting {unknown[0]!r}. Use one of {', '.join(sorted(known))}."
+            )
+        self.named = settings
+        choose(self, parameters=1)
+
+    def __repr__(self) -> str:
+        return f"Auto({', '.join(f'{name}={value!r}' for name, value in self.named.items())})"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Auto) and self.named == other.named
+
+    def __hash__(self) -> int:
+        return hash(frozenset(self.named))
+
+
+def choose(algorithm: Auto | DiLoCo, parameters: int) -> DiLoCo:
+    """The settings of a new run, for a model with so many trainable values."""
+    if isinstance(algorithm, DiLoCo):
+        return algorithm
+    # This checks the named settings, and spells them as DiLoCo does.
+    asked = DiLoCo(**{"fragments": MAX_FRAGMENTS, **algorithm.named})
+    chosen = {
+        "codec": _codec(asked),
+        "merge": "sparse" if codec_named(asked.codec).feedback else "spectral",
+        "fragments": _fragments(asked, parameters),
+        "outlier_bound": 2.0,
+    }
+    return DiLoCo(**{**chosen, **algorithm.named})
+
+
+def _codec(asked: DiLoCo) -> str:
+    """Only ``carry`` sends later what a codec rounds away, so the others need a finer one."""
+    return "int4" if asked.alignment == "carry" else "int8"
+
+
+def _fragments(asked: DiLoCo, parameters: int) -> int:
+    """Each fragment costs requests, and a large one costs memory and delays its commit.
+
+    The square root of the millions gives 11 fragments at 124M, and 32 at 1B.
+    """
+    count = min(max(round(math.sqrt(parameters / 1e6)), _FEWEST_FRAGMENTS), _MOST_FRAGMENTS)
+    return max(min(count, asked.sync_every), asked.in_flight or 1)

@@ -1,0 +1,130 @@
+"""The spectral merge: the mean, with each matrix's singular values evened out."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from gradientmail.algorithms.merges import Merge, MergeInputs, WeightedMean
+from gradientmail.backends import Array, Backend, Namespace, NumpyBackend
+from gradientmail.codecs.base import blocks, norm, spans
+from gradientmail.serialization import Floats
+from gradientmail.settings import whole
+
+# Muon's polynomial, which takes a singular value s to a*s + b*s**3 + c*s**5.
+_A, _B, _C = 3.4445, -4.775, 2.0315
+_ITERATIONS = 3
+# The gain is gone when the cosine with the outer momentum has fallen to minus this.
+_OPPOSED = 0.3
+# The last of three axes is a convolution's kernel if it is shorter than this.
+_LONGEST_KERNEL = 32
+_TINY = 1e-30
+
+
+@dataclass(frozen=True)
+class Spectral(Merge):
+    """``gain * |G| * unit(flatten(G))`` for the weighted mean ``G`` of each matrix.
+
+    A mean of deltas is dominated by a few steep directions, where outer momentum overshoots while
+    it moves too little in all the others. ``flatten`` brings the singular values close together,
+    by three Newton-Schulz iterations. The idea is IsoLoCo's (arXiv 2607.03011).
+
+    The ``gain`` is ``n ** (1/4)`` for ``n`` learners, because a mean of more learners is less noisy
+    and bears a longer step. It falls to 1 as a round undoes the last ones. Vectors, embedding
+    tables and rounds of parting deltas take the mean.
+
+    Attributes:
+        tile: A matrix whose shorter side is longer than this is flattened in bands of at most so
+            many rows, which bounds the cost per value.
+    """
+
+    name = "spectral"
+    tile: int = 768
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "tile", whole("tile", self.tile, 2))
+
+    def combine(
+        self, xp: Namespace, deltas: Sequence[Array], inputs: MergeInputs
+    ) -> Sequence[Array]:
+        return WeightedMean().combine(xp, deltas, inputs)
+
+    def finish(self, backend: Backend, drafts: Sequence[Floats], inputs: MergeInputs) -> Floats:
+        mean = drafts[0]
+        shape = as_matrices(inputs.shape)
+        if inputs.embedding or inputs.parting or min(shape[1:]) < 2 or not mean.size:
+            return mean
+        gain = _gain(mean, inputs)
+        matrices = backend.from_numpy(mean.reshape(shape))
+        return backend.to_numpy(self._flatten(backend.xp, matrices) * gain).reshape(-1)
+
+    def _flatten(self, xp: Namespace, matrices: Array) -> Array:
+        """A stack of matrices, of which each band keeps its norm. Nothing leaves the device."""
+        if matrices.shape[1] > matrices.shape[2]:
+            wide = xp.permute_dims(matrices, (0, 2, 1))
+            return xp.permute_dims(self._flatten(xp, wide), (0, 2, 1))
+        rows = matrices.shape[1]
+        count = math.ceil(rows / self.tile)
+        bands = [
+            _flatten_wide(xp, matrices[:, rows * band // count : rows * (band + 1) // count, :])
+            for band in range(count)
+        ]
+        return bands[0] if count == 1 else xp.concat(bands, axis=1)
+
+
+def as_matrices(shape: Sequence[int]) -> tuple[int, int, int]:
+    """A tensor's shape as a stack of matrices: their number, rows and columns.
+
+    A convolution is one matrix with a row for each filter. Stacked experts are one matrix each.
+    """
+    if len(shape) == 3 and shape[2] >= _LONGEST_KERNEL:
+        return shape[0], shape[1], shape[2]
+    return 1, math.prod(shape[:1]), math.prod(shape[1:])
+
+
+def _flatten_wide(xp: Namespace, matrices: Array) -> Array:
+    """Each iteration is ``Y = P Y``, where ``P`` is a polynomial in ``Y Yᵀ``.
+
+    So they can all run on that small square matrix, and the product of their ``P`` is applied once.
+    """
+    # Dividing by the largest value first keeps squares within float32, however small the deltas.
+    peak = xp.max(xp.abs(matrices), axis=(1, 2), keepdims=True) + _TINY
+    scaled = matrices / peak
+    gram = scaled @ xp.permute_dims(scaled, (0, 2, 1))
+    identity = _identity_like(xp, gram)
+    gram = gram / (_trace(xp, gram, identity) + _TINY)
+    product = identity
+    for iteration in range(_ITERATIONS):
+        factor = _A * identity + _B * gram + _C * (gram @ gram)
+        product = factor @ product if iteration else factor
+        if iteration < _ITERATIONS - 1:
+            gram = factor @ gram @ factor
+    flattened = product @ scaled
+    return flattened * (peak * _length(xp, scaled) / (_length(xp, flattened) + _TINY))
+
+
+def _identity_like(xp: Namespace, square: Array) -> Array:
+    """Made from ``square``, so that it is on the same device in any library."""
+    ones = xp.ones_like(square[0, ...])
+    return xp.triu(xp.tril(ones))
+
+
+def _trace(xp: Namespace, square: Array, identity: Array) -> Array:
+    return xp.sum(square * identity, axis=(1, 2), keepdims=True)
+
+
+def _length(xp: Namespace, matrices: Array) -> Array:
+    return xp.sqrt(xp.sum(matrices * matrices, axis=(1, 2), keepdims=True))
+
+
+def _gain(mean: Floats, inputs: MergeInputs) -> float:
+    learners = 1 / sum(share * share for share in inputs.shares)
+    trust = 1.0
+    if (momentum := inputs.momentum) is not None:
+        host = NumpyBackend()
+        lengths = norm(host, blocks(host, mean)) * norm(host, blocks(host, momentum))
+        dot = sum(float(np.vecdot(mean[span], momentum[span])) for span in spans(mean.size))
+        if lengths:
+            trust = min(max(1 + dot / lengths / _OPPOSED, 0.0), 1.0)
+    return float(learners ** (trust / 4))
