@@ -5,9 +5,8 @@ import torch
 import zstandard
 
 from benchmarks.costs import best
-from benchmarks.quality.model import Copies
-from benchmarks.quality.text import Text
-from benchmarks.quality.trial import CADENCE, Trial
+from benchmarks.quality.gpt_task import Gpt
+from benchmarks.quality.trial import SYNC_EVERY
 from gradientmail.backends import NumpyBackend
 from gradientmail.codecs import codec_named
 
@@ -32,10 +31,9 @@ def measure() -> dict[str, object]:
 def _deltas() -> list[np.ndarray]:
     """What one interval did to each tensor, half way through a run."""
     torch.set_num_threads(1)
-    model, snapshots = Copies(1, seed=0), []
-    for step, _ in enumerate(Trial(2 * STEPS, "alone").train(model, Text(), seed=0)):
-        if step in (STEPS - CADENCE["sync_every"], STEPS):
-            snapshots.append(
-                [weight.detach().numpy().flatten() for weight in model.weights.values()]
-            )
+    (module,), training = Gpt().start(seed=0, steps=2 * STEPS, learners=1, apart=False)
+    snapshots = []
+    for step, _ in enumerate(training):
+        if step in (STEPS - SYNC_EVERY, STEPS):
+            snapshots.append([weight.detach().numpy().flatten() for weight in module.parameters()])
     return [before - after for before, after in zip(*snapshots, strict=True)]

@@ -93,7 +93,7 @@ def closing(codec: str, size: int) -> dict[str, float]:
     async def close() -> np.ndarray:
         times = [time.perf_counter()]
         merged = await Merger(
-            backend, algorithm.merger, layout, contributions, [1] * 4, [1] * 4
+            backend, algorithm.merger, replica, contributions, [1] * 4, [1] * 4
         ).run()
         times.append(time.perf_counter())
         update = Payload.encode(backend, layout, codec, merged, {})

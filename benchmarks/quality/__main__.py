@@ -1,17 +1,17 @@
-"""Train every trial of the plan on one core, and print the tables."""
+"""Train every trial of the plan, and print the tables."""
 
 import argparse
 import json
-import logging
+import multiprocessing
 import re
 import statistics
+from collections.abc import Sequence
+from concurrent.futures import ProcessPoolExecutor, as_completed
 from pathlib import Path
 
-import torch
-
-from benchmarks.quality.plan import TABLES
+from benchmarks.quality.plan import TABLES, Table
 from benchmarks.quality.report import markdown, summarize
-from benchmarks.quality.text import Text
+from benchmarks.quality.trial import Trial, train
 from benchmarks.record import ROOT, provenance
 
 
@@ -22,7 +22,7 @@ def save(path: Path, trials: dict[str, dict], origin: dict[str, object]) -> None
     text = json.dumps(
         origin | {"cpu_minutes": minutes, "tables": tables, "trials": trials}, indent=1
     )
-    text = re.sub(r"\[[-\d.,\s]+\]", lambda numbers: "".join(numbers[0].split()), text)
+    text = re.sub(r"\[[-\d.,e\s]+\]", lambda numbers: "".join(numbers[0].split()), text)
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_suffix(".partial")
     partial.write_text(text + "\n")
@@ -33,26 +33,39 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--output", type=Path, default=ROOT / "docs/results/quality.json")
     parser.add_argument("--resume", action="store_true", help="keep the output's finished trials")
-    parser.add_argument("--only", default="", help="train the tables with this in their title")
+    parser.add_argument("--only", default="", help="train the tables whose title matches this")
+    parser.add_argument("--jobs", type=int, default=1, help="trials to train at once")
     options = parser.parse_args()
-    torch.set_num_threads(1)
-    logging.getLogger("gradientmail").setLevel(logging.ERROR)
 
-    origin, text, trials = provenance(), Text(), {}
+    origin, trials = provenance(), {}
     if (options.resume or options.only) and options.output.exists():
-        planned = {t.key(s) for table in TABLES for t in table.rows.values() for s in table.seeds}
         stored = json.loads(options.output.read_text())["trials"]
-        trials = {key: result for key, result in stored.items() if key in planned}
-    for table in (table for table in TABLES if options.only.lower() in table.title.lower()):
-        for seed in table.seeds:
-            for name, trial in table.rows.items():
-                if (key := trial.key(seed)) not in trials:
-                    trials[key] = {"commit": origin["commit"][:7], **trial.run(text, seed)}
-                    loss = statistics.fmean(trials[key]["losses"])
-                    print(f"{table.title}: {name}, seed {seed}: {loss:.4f}", flush=True)
-                    save(options.output, trials, origin)
-        print(f"\n{markdown(table, summarize(table, trials))}\n", flush=True)
+        trials = {key: stored[key] for key in planned(TABLES) if key in stored}
+    tables = [table for table in TABLES if re.search(options.only, table.title, re.IGNORECASE)]
+    with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")) as pool:
+        pending = {
+            pool.submit(train, trial, seed): (key, label)
+            for key, (label, trial, seed) in planned(tables).items()
+            if key not in trials
+        }
+        for future in as_completed(pending):
+            key, label = pending[future]
+            trials[key] = {"commit": origin["commit"][:7], **future.result()}
+            print(f"{label}: {statistics.fmean(trials[key]['losses']):.5g}", flush=True)
+            save(options.output, trials, origin)
+    for table in tables:
+        print(f"\n{markdown(table, summarize(table, trials))}")
     save(options.output, trials, origin)
+
+
+def planned(tables: Sequence[Table]) -> dict[str, tuple[str, Trial, int]]:
+    """By key, each trial of these tables once, with a label and its seed."""
+    return {
+        trial.key(seed): (f"{table.title}: {name}, seed {seed}", trial, seed)
+        for table in tables
+        for seed in table.seeds
+        for name, trial in table.rows.items()
+    }
 
 
 if __name__ == "__main__":

@@ -2,12 +2,12 @@
 
 import asyncio
 import collections
-import dataclasses
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
 import gradientmail as gm
+from gradientmail.algorithms.auto import choose
 from gradientmail.mailbox import Data
 from gradientmail.mailbox.memory import MemoryMailbox
 from gradientmail.protocol import keys
@@ -51,11 +51,10 @@ class HeldMailbox(MemoryMailbox):
 class Fleet:
     """The mailbox keeps a commit from coming early, and ``overlap_steps`` from coming late."""
 
-    def __init__(self, models: Sequence[object], algorithm: gm.DiLoCo, delay: int) -> None:
+    def __init__(self, models: Sequence[object], kind: type, settings: Mapping, delay: int) -> None:
         self.mailbox = HeldMailbox()
-        self._algorithm = dataclasses.replace(
-            algorithm, overlap_steps=delay, quorum_size=len(models)
-        )
+        asked = kind(**settings, overlap_steps=delay, quorum_size=len(models))
+        self._algorithm = choose(asked, parameters=1)
         self._delay, self._steps, self._opened = delay, 0, 0
         self._next_opening = self._gap(0)
         self._commits: collections.deque[tuple[int, int]] = collections.deque()
@@ -65,7 +64,7 @@ class Fleet:
             gm.Session(
                 model,
                 mailbox=self.mailbox,
-                algorithm=self._algorithm,
+                algorithm=asked,
                 learner_id=str(index),
                 on_event=self._on_event,
                 poll_interval=0.015,
@@ -91,8 +90,8 @@ class Fleet:
         if opens and not all(self._sent.acquire(timeout=600) for _ in self._sessions):
             raise RuntimeError(f"A learner sent no delta at step {self._steps}.")
 
-    def close(self) -> list[gm.RoundRecord]:
-        """Leave together. Returns the scheduled rounds, after checking that they kept to it."""
+    def close(self) -> None:
+        """Leave together, and check that the rounds kept to the schedule."""
         self.mailbox.release(float("inf"))
         with self._threads:
             list(self._threads.map(gm.Session.close, self._sessions))
@@ -106,7 +105,6 @@ class Fleet:
         for record in steady:
             if [p.steps for p in record.participants] != expected:
                 raise RuntimeError(f"Round {record.round} left the schedule: {record}")
-        return steady
 
     def _gap(self, round: int) -> int:
         return steps_before(round, self._algorithm.sync_every, self._algorithm.fragments)

@@ -1,12 +1,13 @@
 """Learners whose links and lives differ: the real runtime, under the simulator's clock."""
 
 import asyncio
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import gradientmail as gm
-from benchmarks.quality.model import Copies
+from benchmarks.quality.gpt_task import Gpt
 from gradientmail.adapters import adapt
+from gradientmail.algorithms.auto import choose
 from gradientmail.mailbox import Data, Mailbox
 from gradientmail.mailbox.memory import MemoryMailbox
 from gradientmail.testing import Faults, FaultyMailbox
@@ -15,9 +16,6 @@ from gradientmail.testing.simulation.loop import SimulatedLoop
 
 # A step takes a second. With this round trip, a punctual delta is committed after about 6 steps.
 _LATENCY = 0.2
-
-# Given a model, the machine's number and a clock, it takes one step for each ``next``.
-Training = Callable[[Copies, int, Callable[[], int]], Iterator[None]]
 
 
 @dataclass(frozen=True)
@@ -49,8 +47,8 @@ class _SlowDeltas(FaultyMailbox):
 
 
 class _Learner(Life):
-    def __init__(self, number, job, machine, store, model: Copies, steps: Iterator[None]) -> None:
-        self._module, self._steps = model.module(0), steps
+    def __init__(self, number, job, machine, store, module, steps: Iterator[None]) -> None:
+        self._module, self._steps = module, steps
         super().__init__(number, job, machine, store, seed=number)
 
     def _adapter(self):
@@ -62,13 +60,14 @@ class _Learner(Life):
 
 def play(
     stories: Sequence[Story],
-    algorithm: gm.DiLoCo,
+    asked: gm.Auto | gm.DiLoCo,
     steps: int,
-    new_model: Callable[[], Copies],
-    training: Training,
+    task: Gpt,
+    seed: int,
 ) -> Mailbox:
     """Run for the time of ``steps`` steps. Returns the mailbox, once everyone has left."""
     store = MemoryMailbox("quality")
+    algorithm = choose(asked, parameters=1)
     job = Job(algorithm=algorithm, width=1, part_size=1 << 20)
     # Leases and deadlines are long, because the steps are.
     options = gm.Options(lease_seconds=20, connect_timeout=600)
@@ -82,11 +81,9 @@ def play(
         await until(story.joins)
         link = Faults(latency=_LATENCY)
         machine = Machine(name=str(number), step_seconds=1.0, link=link, options=options)
-        model = new_model()
+        module, training = task.start_one(seed, number, lambda: min(int(loop.time()) / steps, 1))
         slow = _SlowDeltas(store, story.upload * algorithm.sync_every)
-        learner = _Learner(
-            number, job, machine, slow, model, training(model, number, lambda: int(loop.time()))
-        )
+        learner = _Learner(number, job, machine, slow, module, training)
         for asleep, awake in story.naps:
             await until(asleep)
             learner.process.freeze()

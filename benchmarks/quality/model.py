@@ -6,24 +6,24 @@ from torch.nn import functional
 
 from benchmarks.quality.text import CONTEXT, VOCABULARY
 
-WIDTH, HEADS, DEPTH = 32, 2, 2
+HEADS, DEPTH = 2, 2
 
 
 class Copies:
     """Each tensor has one slice a copy. At this size, one pass for all is twice as fast."""
 
-    def __init__(self, count: int, seed: int) -> None:
-        shapes = {"tokens": (VOCABULARY, WIDTH), "positions": (CONTEXT, WIDTH)}
+    def __init__(self, count: int, seed: int, width: int = 32) -> None:
+        shapes = {"tokens": (VOCABULARY, width), "positions": (CONTEXT, width)}
         for block in range(DEPTH):
             shapes |= {
-                f"qkv{block}": (WIDTH, 3 * WIDTH),
-                f"out{block}": (WIDTH, WIDTH),
-                f"up{block}": (WIDTH, 4 * WIDTH),
-                f"down{block}": (4 * WIDTH, WIDTH),
+                f"qkv{block}": (width, 3 * width),
+                f"out{block}": (width, width),
+                f"up{block}": (width, 4 * width),
+                f"down{block}": (4 * width, width),
             }
-        shapes["head"] = (WIDTH, VOCABULARY)
+        shapes["head"] = (width, VOCABULARY)
         generator = torch.Generator().manual_seed(seed)
-        self.count = count
+        self.count, self.width = count, width
         self.weights = {
             name: (0.05 * torch.randn(shape, generator=generator))
             .repeat(count, 1, 1)
@@ -46,7 +46,7 @@ class Copies:
         x = functional.embedding(windows[..., :-1] + offsets, w["tokens"].flatten(0, 1))
         x = (x + w["positions"][:, None]).flatten(1, 2)
         for block in range(DEPTH):
-            qkv = (_norm(x) @ w[f"qkv{block}"]).view(-1, CONTEXT, 3, HEADS, WIDTH // HEADS)
+            qkv = (_norm(x) @ w[f"qkv{block}"]).view(-1, CONTEXT, 3, HEADS, self.width // HEADS)
             heads = functional.scaled_dot_product_attention(
                 *qkv.permute(2, 0, 3, 1, 4), is_causal=True
             )
@@ -58,4 +58,4 @@ class Copies:
 
 
 def _norm(x: torch.Tensor) -> torch.Tensor:
-    return functional.layer_norm(x, (WIDTH,))
+    return functional.layer_norm(x, x.shape[-1:])

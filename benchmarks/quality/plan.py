@@ -1,14 +1,23 @@
 """The tables to fill. Each row is compared with the table's first."""
 
+import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from benchmarks.quality.gpt_task import Gpt
 from benchmarks.quality.links import Story
+from benchmarks.quality.pretrained_tasks import Encoder, Lora
+from benchmarks.quality.small_tasks import Cnn, LeastSquares
+from benchmarks.quality.task import Task
 from benchmarks.quality.trial import Trial
+from gradientmail import Auto, DiLoCo
 
 SHORT, LONG = 1200, 4800
 SEEDS = (0, 1, 2)
-_UNEVEN = (8, 8, 2, 1)
+FLEETS = (1, 2, 4, 16)
+# One machine's lengths, between which the speed-up is interpolated.
+LENGTHS = (600, SHORT, 2400, LONG, 9600, 19200)
+GPT = Gpt()
 
 
 @dataclass(frozen=True)
@@ -18,35 +27,34 @@ class Table:
     seeds: tuple[int, ...] = SEEDS
 
 
-def _with(steps: int, **settings: object) -> Trial:
-    return Trial(steps, settings=settings)
+def alone(steps: int, task: Task = GPT) -> Trial:
+    """One machine without a session."""
+    return Trial(steps, task=task, learners=1)
 
 
-def _methods(steps: int) -> dict[str, Trial]:
+def methods(steps: int, task: Task = GPT, learners: int = 4) -> dict[str, Trial]:
+    """The same work, done in each of four ways."""
+    together = Trial(steps, task=task, learners=learners)
     return {
-        "data parallel": Trial(steps, "data parallel"),
-        "defaults, sync_every 24": Trial(steps),
-        "defaults, sync_every 50": _with(steps, sync_every=50, fragments=8),
-        "one learner alone": Trial(steps, "alone"),
+        "data parallel": together,
+        "Auto": dataclasses.replace(together, kind=Auto),
+        "DiLoCo()": dataclasses.replace(together, kind=DiLoCo),
+        "one machine": alone(steps, task),
     }
 
 
 def _codecs(steps: int, *codecs: str) -> dict[str, Trial]:
-    return {codec: _with(steps, codec=codec) for codec in ("fp32", *codecs)}
+    rows = {codec: Trial(steps, Auto, settings={"codec": codec}) for codec in codecs}
+    return {"data parallel": Trial(steps), **rows, "one machine": alone(steps)}
 
 
-def _outer(*pairs: tuple[float, float], lr: float = Trial.lr) -> dict[str, Trial]:
-    return {
-        f"outer lr {rate}, momentum {momentum}": Trial(
-            LONG, settings={"outer_lr": rate, "outer_momentum": momentum}, lr=lr
-        )
-        for rate, momentum in pairs
-    }
-
-
-def _late(*uploads: float, fragments: int = 2) -> Trial:
+def _late(*uploads: float, fragments: int = 2, kind: type = DiLoCo) -> Trial:
     stories = tuple(Story(upload=cycles) for cycles in uploads)
-    return Trial(SHORT, settings={"fragments": fragments}, stories=stories)
+    return Trial(SHORT, kind, settings={"fragments": fragments}, stories=stories)
+
+
+def _diloco(setting: str, *values: object, **more: object) -> dict[str, Trial]:
+    return {str(value): Trial(SHORT, DiLoCo, settings={setting: value}, **more) for value in values}
 
 
 _JOINS = (Story(ends=0.6), Story(joins=0.1, ends=0.8), Story(joins=0.3), Story(joins=0.5))
@@ -69,72 +77,53 @@ _CHURN = (
 )
 
 TABLES = (
+    Table("Codecs, 1,200 steps", _codecs(SHORT, "int8", "int4", "int2", "int1")),
+    Table("GPT, 1,200 steps", methods(SHORT)),
+    Table("GPT, 4,800 steps", methods(LONG)),
+    Table("LoRA on distilgpt2", methods(144, Lora()), seeds=SEEDS[:1]),
+    Table("Full fine-tune of MiniLM", methods(240, Encoder()), seeds=SEEDS[:1]),
+    Table("CNN", methods(480, Cnn())),
+    Table("GPT of width 96", methods(SHORT, Gpt(width=96))),
+    Table("Unequal shards", methods(SHORT, Gpt(shards=True)) | {"one machine": alone(SHORT)}),
+    Table("Inner lr 0.01, 1,200 steps", methods(SHORT, Gpt(lr=0.01))),
+    Table("Inner lr 0.01, 4,800 steps", methods(LONG, Gpt(lr=0.01))),
+    Table("Inner SGD", methods(SHORT, Gpt(optimizer="sgd", lr=0.2))),
+    Table("Inner Muon", methods(SHORT, Gpt(optimizer="muon"))),
+    *(Table(f"GPT, {n} learners", methods(SHORT, GPT, n)) for n in FLEETS if n != 4),
+    *(Table(f"Least squares, {n} learners", methods(SHORT, LeastSquares(), n)) for n in FLEETS),
+    Table("Codecs, 4,800 steps", _codecs(LONG, "int8", "int4", "int2", "int1", "topk")),
+    Table("One machine, by steps", {str(steps): alone(steps) for steps in LENGTHS}),
+    Table(
+        "Data parallel, by inner lr",
+        {str(lr): Trial(SHORT, task=Gpt(lr=lr)) for lr in (0.003, 0.006, 0.01, 0.02)},
+    ),
     Table(
         "Late learners",
         {
-            "one learner alone": Trial(SHORT, "alone"),
+            "one machine": alone(SHORT),
             "four on time": _late(0, 0, 0, 0),
             "one of two a cycle late": _late(0, 0.9),
             "three of four late, by 1, 1 and 2 cycles": _late(0, 0.9, 0.9, 1.9),
+            "the same, with Auto": _late(0, 0.9, 0.9, 1.9, kind=Auto),
             "the same, on links that are overloaded": _late(0, 0.9, 0.9, 1.9, fragments=4),
         },
     ),
     Table(
         "Churn",
         {
-            "one learner alone": Trial(SHORT, "alone"),
-            "joins and leaves": Trial(SHORT, stories=_JOINS),
-            "kills": Trial(SHORT, stories=_KILLS),
-            "sleepers": Trial(SHORT, stories=_SLEEPERS),
-            "all of these, and a late learner": Trial(SHORT, stories=_CHURN),
+            "one machine": alone(SHORT),
+            "joins and leaves": Trial(SHORT, DiLoCo, stories=_JOINS),
+            "kills": Trial(SHORT, DiLoCo, stories=_KILLS),
+            "sleepers": Trial(SHORT, DiLoCo, stories=_SLEEPERS),
+            "all of these, and a late learner": Trial(SHORT, DiLoCo, stories=_CHURN),
+            "the same, with Auto": Trial(SHORT, Auto, stories=_CHURN),
         },
     ),
-    Table("Long run", _methods(LONG)),
-    Table("Short run", _methods(SHORT)),
-    Table("Codecs, long run", _codecs(LONG, "int8", "int4", "topk")),
+    Table("Commit delay", {str(n): Trial(SHORT, DiLoCo, delay=n) for n in (0, 6, 12, 22)}),
+    Table("Merge", _diloco("merge", "mean", "rda")),
+    Table("Alignment at delay 22", _diloco("alignment", "carry", "blend", "overwrite", delay=22)),
     Table(
-        "topk against one learner, long run",
-        {
-            "one learner alone": Trial(LONG, "alone"),
-            "topk": _with(LONG, codec="topk"),
-            "topk, outer lr 1.5": _with(LONG, codec="topk", outer_lr=1.5),
-            "topk, outer lr 1.5, sync_every 8": _with(
-                LONG, codec="topk", outer_lr=1.5, sync_every=8
-            ),
-        },
-    ),
-    Table("Codecs, short run", _codecs(SHORT, "bf16", "int8", "int4", "topk")),
-    Table(
-        "Commit delay, short run",
-        {f"delay {delay}": Trial(SHORT, delay=delay) for delay in (0, 6, 12, 22)},
-    ),
-    Table(
-        "Outer optimizer, long run",
-        _outer((1.0, 0.5), (1.0, 0.0), (1.0, 0.3), (1.0, 0.7), (0.7, 0.9)),
-        seeds=SEEDS[:1],
-    ),
-    Table(
-        "Inner lr 0.01, long run",
-        {
-            "data parallel": Trial(LONG, "data parallel", lr=0.01),
-            "one learner alone": Trial(LONG, "alone", lr=0.01),
-            **_outer((1.0, 0.5), (1.0, 0.0), lr=0.01),
-        },
-        seeds=SEEDS[:1],
-    ),
-    Table("Merge, short run", {name: _with(SHORT, merge=name) for name in ("mean", "rda")}),
-    Table(
-        "Alignment at delay 22, short run",
-        {
-            name: Trial(SHORT, settings={"alignment": name}, delay=22)
-            for name in ("carry", "blend", "overwrite")
-        },
-    ),
-    Table(
-        "Weighting with batches of 8, 8, 2 and 1, short run",
-        {
-            name: Trial(SHORT, settings={"weighting": name}, batches=_UNEVEN)
-            for name in ("samples", "throughput", "equal")
-        },
+        "Weighting with batches of 8, 8, 2 and 1",
+        _diloco("weighting", "samples", "throughput", "equal", task=Gpt(batches=(8, 8, 2, 1))),
     ),
 )

@@ -15,9 +15,7 @@ def summarize(table: Table, trials: Mapping[str, dict]) -> list[dict]:
     for name, trial in table.rows.items() if seeds else ():
         results = [trials[trial.key(seed)] for seed in seeds]
         losses = np.array([result["losses"] for result in results])
-        row = {"name": name, "loss": round(losses.mean(), 4)}
-        if size := results[0].get("delta_bytes_per_parameter"):
-            row["delta_bytes_per_parameter"] = size
+        row = {"name": name, "loss": float(f"{losses.mean():.5g}")}
         if first is None:
             first = losses
         else:
@@ -31,11 +29,11 @@ def summarize(table: Table, trials: Mapping[str, dict]) -> list[dict]:
 
 
 def markdown(table: Table, rows: list[dict]) -> str:
-    """One table, as docs/quality.md shows it."""
+    """One table, in full."""
     lines = [f"| {table.title} | Loss | Against the first row | 95% interval | By seed |"]
     lines.append("|---|---|---|---|---|")
     for row in rows:
-        cells = [row["name"], f"{row['loss']:.4f}", "", "", ""]
+        cells = [row["name"], f"{row['loss']:.5g}", "", "", ""]
         if "percent" in row:
             cells[2:] = [
                 f"{row['percent']:+.2f}%",

@@ -1,5 +1,6 @@
 """The standard library's source as bytes, with every fourth file held out."""
 
+import functools
 import sysconfig
 from pathlib import Path
 
@@ -12,13 +13,18 @@ _WINDOWS_A_FILE = 32
 _SMALLEST_FILE = 2000
 
 
+def sources() -> list[bytes]:
+    """The files, in ASCII."""
+    paths = sorted(Path(sysconfig.get_path("stdlib")).glob("[a-z]*.py"))
+    texts = [path.read_text("utf-8", "replace").encode("ascii", "replace") for path in paths]
+    return [text for text in texts if len(text) >= _SMALLEST_FILE]
+
+
 class Text:
     """``held_out`` has the shape (files, windows, bytes)."""
 
     def __init__(self) -> None:
-        paths = sorted(Path(sysconfig.get_path("stdlib")).glob("[a-z]*.py"))
-        sources = [path.read_text("utf-8", "replace").encode("ascii", "replace") for path in paths]
-        files = [np.frombuffer(raw, np.uint8) for raw in sources if len(raw) >= _SMALLEST_FILE]
+        files = [np.frombuffer(source, np.uint8) for source in sources()]
         self.train = np.concatenate([file for index, file in enumerate(files) if index % 4])
         self.held_out = torch.stack(
             [
@@ -30,6 +36,15 @@ class Text:
     def batch(self, generator: np.random.Generator, *shape: int) -> torch.Tensor:
         """Random windows of ``CONTEXT + 1`` bytes to train on."""
         return _windows(self.train, generator.integers(len(self.train) - CONTEXT, size=shape))
+
+    def shard_batch(self, generator: np.random.Generator, shards: int, size: int) -> torch.Tensor:
+        """The same from each of some stretches of the files, whose lengths are 1 : 2 : 3 : ..."""
+        edges = np.cumsum(np.arange(shards + 1))
+        edges = (edges * (len(self.train) - CONTEXT) // edges[-1])[:, None]
+        return _windows(self.train, generator.integers(edges[:-1], edges[1:], (shards, size)))
+
+
+load_text = functools.cache(Text)
 
 
 def _windows(data: np.ndarray, starts: np.ndarray) -> torch.Tensor:
