@@ -55,6 +55,7 @@ bench: venv ## Measure speed, traffic and memory (needs MinIO: see tools)
 	$(BIN)/python -m benchmarks $(ARGS)
 
 bench-quality: venv ## Measure held-out loss
+	$(BIN)/python $(INSTALL) -r benchmarks/requirements.txt
 	$(BIN)/python -m benchmarks.quality $(ARGS)
 
 check-packages: $(PACKAGE_CHECKS) ## Test each wheel alone, in a clean environment

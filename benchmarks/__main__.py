@@ -7,7 +7,17 @@ import sys
 
 from benchmarks.record import ROOT, provenance
 
-PARTS = ("schedule", "costs", "compression", "footprint", "recovery", "rivals", "simulated")
+PARTS = (
+    "schedule",
+    "costs",
+    "sizes",
+    "spectral",
+    "compression",
+    "footprint",
+    "recovery",
+    "rivals",
+    "simulated",
+)
 RESULTS = ROOT / "docs" / "results"
 
 

@@ -24,7 +24,6 @@ from gradientmail.runtime.member import Setup
 from gradientmail.runtime.train.model import Model
 from gradientmail.serialization import ParameterSpec
 from gradientmail.testing import FaultyMailbox
-from support.runs import records
 
 SIZES = {"10M": 10_000_000, "100M": 100_000_000}
 
@@ -33,7 +32,6 @@ def measure() -> dict[str, object]:
     """Every figure that needs no second process."""
     logging.disable(logging.WARNING)
     return {
-        "delta_ratio": {"1M": delta_ratios(128, 4, 2048), "GPT-2": delta_ratios(768, 12, 50257)},
         "idle_step_microseconds": idle_step() * 1e6,
         "closing": {
             f"{codec} {name}": closing(codec, size // 8)
@@ -114,22 +112,6 @@ def closing(codec: str, size: int) -> dict[str, float]:
         **dict(zip(("merging", "encoding", "stepping"), stages / size * 1e9, strict=True)),
         "replay_copies": replaying / copy,
     }
-
-
-def delta_ratios(width: int, blocks: int, vocabulary: int) -> dict[str, float]:
-    """The stored bytes of a decoder's fp32 deltas over those of each codec, headers included."""
-    shapes, sizes = decoder_shapes(width, blocks, vocabulary), {}
-    for codec in ("fp32", "int8", "int4", "topk"):
-        model = {name: np.zeros(shape, np.float32) for name, shape in shapes.items()}
-        algorithm = gm.DiLoCo(sync_every=1, fragments=8, overlap_steps=0, codec=codec)
-        with gm.Session(
-            model, mailbox=(mailbox := MemoryMailbox()), algorithm=algorithm
-        ) as session:
-            for array in model.values():
-                array += np.random.default_rng(0).standard_normal(array.shape, np.float32)
-            session.step()
-        sizes[codec] = sum(record.participants[0].size for record in records(mailbox))
-    return {codec: sizes["fp32"] / sizes[codec] for codec in ("int8", "int4", "topk")}
 
 
 def gpt2_balance() -> dict[str, float]:

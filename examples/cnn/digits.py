@@ -39,7 +39,7 @@ def main(model, train, accuracy) -> None:
     if options.score:
         gm.load(model, options.mailbox)
     else:
-        algorithm = gm.DiLoCo(sync_every=40, fragments=2, quorum_size=2)
+        algorithm = gm.Auto(sync_every=40, quorum_size=2)
         with gm.Session(
             model, algorithm=algorithm, mailbox=options.mailbox, learner_id=options.id
         ) as session:

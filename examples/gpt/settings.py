@@ -9,7 +9,7 @@ WIDTH = 64
 HEADS = 4
 DEPTH = 2
 LEARNING_RATE = 3e-3
-ALGORITHM = gm.DiLoCo(sync_every=40, fragments=4, codec="int8", quorum_size=2)
+ALGORITHM = gm.Auto(sync_every=40, quorum_size=2)
 
 
 def parse_options(description: str) -> argparse.Namespace:

@@ -41,7 +41,7 @@ def loss_of(inputs):
 
 
 held_out = torch.randn(256, 4, device=device)
-algorithm = gm.DiLoCo(sync_every=10, fragments=2)
+algorithm = gm.Auto(sync_every=10)
 with Island(model, mailbox=options.mailbox, algorithm=algorithm) as island:
     with torch.no_grad():
         before = loss_of(held_out).item()

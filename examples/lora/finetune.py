@@ -50,7 +50,7 @@ def load_base(name: str):
 
 def train(model, tokenizer, texts, options) -> None:
     optimizer = torch.optim.AdamW((p for p in model.parameters() if p.requires_grad), lr=2e-3)
-    algorithm = gm.DiLoCo(sync_every=6, fragments=2, codec="int8")
+    algorithm = gm.Auto(sync_every=6)
     model.train()
     with gm.Session(
         model, algorithm=algorithm, mailbox=options.mailbox, learner_id=options.id

@@ -57,7 +57,7 @@ def report(session) -> None:
 
 
 # These steps are much faster than commits. The limit keeps them from running far past the budget.
-algorithm = gm.DiLoCo(sync_every=40, fragments=2, overlap_steps=30)
+algorithm = gm.Auto(sync_every=40, overlap_steps=30)
 with gm.Session(
     model, mailbox=options.mailbox, algorithm=algorithm, learner_id=options.id
 ) as session:

@@ -39,7 +39,7 @@ def laptop() -> None:
         train(session, weights, rounds=15)
 
 
-session, weights = join("workstation", algorithm=gm.DiLoCo(sync_every=20))
+session, weights = join("workstation", algorithm=gm.Auto(sync_every=20))
 stop = threading.Event()
 with session, ThreadPoolExecutor() as threads:
     server = threads.submit(gm.serve, mailbox, name="server", stop=stop)

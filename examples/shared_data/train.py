@@ -27,7 +27,7 @@ def download(shard: int):
 
 model = {"weights": np.zeros(len(TRUTH), np.float32)}
 # Each learner could solve this problem alone, so momentum would only overshoot.
-algorithm = gm.DiLoCo(sync_every=10, outer_momentum=0)
+algorithm = gm.Auto(sync_every=10, outer_momentum=0)
 with gm.Session(model, mailbox=options.mailbox, algorithm=algorithm) as session:
     session.wait_for(learners=options.learners)
     shards = range(options.shards)

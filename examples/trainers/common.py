@@ -9,7 +9,7 @@ import gradientmail as gm
 CONTEXT = 32
 BATCH = 4
 ACCUMULATION = 2
-ALGORITHM = gm.DiLoCo(sync_every=8, fragments=2, codec="int8")
+ALGORITHM = gm.Auto(sync_every=8)
 TEXT = inspect.getsource(textwrap)
 
 

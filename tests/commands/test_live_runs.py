@@ -76,7 +76,7 @@ def test_gc_waits_for_the_run_to_finish(cli, url):
 def test_doctor_tries_the_store_and_suggests_settings(cli, url, step):
     said = cli("doctor", url, "--parameters", "1.5M", "--step-seconds", 10).out
     assert "holds a run" in said and "had one winner" in said
-    assert 'Suggested: gm.DiLoCo(sync_every=50, codec="fp32")' in said
+    assert 'Suggested: gm.Auto(sync_every=50, codec="fp32")' in said
     assert contents(url, "probes/") == {}
 
 

@@ -71,7 +71,16 @@ def stored(mailbox):
 
 def alone(folder):
     """Several checks in one set of processes, which take long to start."""
-    for check in (replicas, layouts, quiet_steps, signals, endings, refusals, errors):
+    for check in (
+        replicas,
+        layouts,
+        quiet_steps,
+        signals,
+        endings,
+        master_weights,
+        refusals,
+        errors,
+    ):
         check(folder, dist.get_rank(), dist.get_world_size())
 
 
@@ -175,6 +184,20 @@ def endings(folder, rank, size):
         dist.barrier()
         getattr(island, ending)()
         assert committed_steps(records(folder / ending), "island") == committed
+
+
+def master_weights(folder, rank, size):
+    model, seen = wrapped("ddp", Net()), []
+
+    def note():
+        seen.append(weights(model))
+
+    with join(model, folder / "master", on_weights_changed=note) as island:
+        assert seen == [weights(model)]
+        while len(seen) < 3:
+            learn(model, island)
+        assert seen[-1] == weights(model)
+    assert everywhere(seen) == [seen] * size
 
 
 def refusals(folder, rank, size):

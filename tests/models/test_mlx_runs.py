@@ -43,3 +43,11 @@ def test_stepping_the_session_inside_the_compiled_function_is_refused(run):
 
     with pytest.raises(gm.GradientMailError, match="after the compiled function"), session:
         mx.compile(add_one, inputs=model.state, outputs=model.state)()
+
+
+def test_a_second_session_on_a_model_ends_the_first(tmp_path):
+    first = gm.Session(model := nn.Linear(2, 2), mailbox=tmp_path)
+    gm.Session(model, mailbox=tmp_path).close()
+
+    with pytest.raises(gm.errors.ConfigurationError, match="took its model"):
+        first.step()

@@ -172,3 +172,60 @@ def test_dataloader_workers_fork_beside_a_session_on_s3(s3_url):
     assert result.returncode == 0, result.stderr
     assert "Traceback" not in result.stderr
     assert float(result.stdout) < 0.1
+
+
+class MasterAdam:
+    """Adam on fp32 copies, which it writes over the model's parameters."""
+
+    def __init__(self, model):
+        self.pairs = [(p, p.detach().float().clone()) for p in model.parameters()]
+        self.adam = torch.optim.Adam([master for _, master in self.pairs], 3e-3)
+
+    def step(self, model):
+        x = torch.randn(32, 8).to(self.pairs[0][0].dtype)
+        loss = (model(x) - x[:, :4].sum(1, keepdim=True)).square().mean()
+        gradients = torch.autograd.grad(loss, list(model.parameters()))
+        for (_, master), gradient in zip(self.pairs, gradients, strict=True):
+            master.grad = gradient.float()
+        self.adam.step()
+        for parameter, master in self.pairs:
+            parameter.data.copy_(master)
+        return loss.item()
+
+    def follow(self):
+        for parameter, master in self.pairs:
+            master += parameter.detach().float() - master.to(parameter.dtype).float()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_master_weights_are_stopped_without_the_hook_and_learn_with_it(tmp_path, dtype):
+    def learn(seed, steps, hook):
+        torch.manual_seed(seed)
+        model = nn.Sequential(nn.Linear(8, 64), nn.Tanh(), nn.Linear(64, 1)).to(dtype)
+        optimizer, algorithm = MasterAdam(model), gm.Auto(sync_every=20, overlap_steps=0)
+        with gm.Session(
+            model,
+            mailbox=tmp_path,
+            algorithm=algorithm,
+            on_weights_changed=hook and optimizer.follow,
+        ) as session:
+            losses = []
+            for _ in range(steps):
+                losses.append(optimizer.step(model))
+                session.step()
+        return losses
+
+    with pytest.raises(gm.errors.ConfigurationError, match="before a commit"):
+        learn(0, 11, hook=None)
+    with pytest.raises(gm.errors.ConfigurationError, match="joining"):
+        learn(1, 1, hook=None)
+    first, second = learn(1, 300, hook=True), learn(2, 40, hook=True)
+    assert max(second) < first[0] / 5
+
+
+def test_a_second_session_on_a_wrapped_model_ends_the_first(tmp_path):
+    first = gm.Session(model := cnn(), mailbox=tmp_path)
+    gm.Session(TorchAdapter(nn.DataParallel(model)), mailbox=tmp_path).close()
+
+    with pytest.raises(gm.errors.ConfigurationError, match="took its model"):
+        first.step()

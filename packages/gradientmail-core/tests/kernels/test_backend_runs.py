@@ -5,14 +5,18 @@ import gradientmail as gm
 from gradientmail.mailbox.memory import MemoryMailbox
 from support.runs import POLL, as_bytes, in_parallel, loaded, records
 
+SHAPE = (349, 201)
 
-@pytest.mark.parametrize("codec", ["fp32", "int4", "topk"])
+
+@pytest.mark.parametrize(
+    ("codec", "merge"), [("fp32", "rda"), ("int4", "rda"), ("topk", "rda"), ("int2", "spectral")]
+)
 @pytest.mark.parametrize("name", ["torch", "mlx"])
-def test_a_node_on_another_backend_shares_a_history_with_numpy(name, codec):
+def test_a_node_on_another_backend_shares_a_history_with_numpy(name, codec, merge):
     pytest.importorskip(name)
-    mailbox, events = MemoryMailbox(), []
-    algorithm = gm.DiLoCo(sync_every=2, fragments=1, overlap_steps=0, codec=codec, merge="rda")
-    models = {backend: {"w": np.zeros(70_001, np.float32)} for backend in ("numpy", name)}
+    mailbox, events, held = MemoryMailbox(), [], {}
+    algorithm = gm.DiLoCo(sync_every=2, fragments=1, overlap_steps=0, codec=codec, merge=merge)
+    models = {backend: {"w": np.zeros(SHAPE, np.float32)} for backend in ("numpy", name)}
     sessions = {
         backend: gm.Session(
             model, mailbox=mailbox, algorithm=algorithm, backend=backend, learner_id=backend,
@@ -25,15 +29,16 @@ def test_a_node_on_another_backend_shares_a_history_with_numpy(name, codec):
         random = np.random.default_rng(len(backend))
         with sessions[backend] as session:
             for _ in range(12):
-                models[backend]["w"] += random.standard_normal(70_001, np.float32)
+                models[backend]["w"] += random.standard_normal(SHAPE, np.float32)
                 session.step()
+            with session.committed():
+                held[backend] = as_bytes(models[backend])
 
     in_parallel(*(lambda backend=backend: train(backend) for backend in models))
 
     assert {record.closer for record in records(mailbox)} == set(models)
-    assert (
-        as_bytes(models[name])
-        == as_bytes(models["numpy"])
-        == as_bytes(loaded(mailbox, models[name]))
-    )
+    # With topk, rounds follow for the residuals, and only the last leaver sees them all.
+    assert as_bytes(loaded(mailbox, models[name])) in map(as_bytes, models.values())
+    gm.load(models[name], mailbox, round=5)
+    assert held[name] == held["numpy"] == as_bytes(models[name])
     assert not any(isinstance(event, gm.events.DamageFound) for event in events)

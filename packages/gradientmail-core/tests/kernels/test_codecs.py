@@ -5,7 +5,7 @@ from gradientmail.backends import NumpyBackend
 from gradientmail.codecs import BLOCK, codec_named
 from gradientmail.codecs.sparse import _pack_bits
 
-ALL = ["fp32", "bf16", "int8", "int4", "topk", "sparse"]
+ALL = ["fp32", "bf16", "int8", "int4", "int2", "int1", "topk", "sparse"]
 
 
 def noise(size, seed=0):
@@ -37,6 +37,28 @@ def test_int4_has_seven_levels_on_each_side(backend):
     values = np.zeros(256)
     values[[0, 1, 128, 255]] = [14, -5.1, -14, 2.9]
     assert round_trip(backend, "int4", values)[[0, 1, 2, 128, 255]].tolist() == [14, -6, 0, -14, 2]
+
+
+def test_int1_gives_each_sign_the_mean_magnitude_of_its_group(backend):
+    values = np.concatenate([[1, -3] * 128, [-10, 30, 20]])
+    assert round_trip(backend, "int1", values).tolist() == [2, -2] * 128 + [-20, 20, 20]
+
+
+def test_int2_has_two_magnitudes_in_the_ratio_one_to_three(backend):
+    values = np.random.default_rng(0).choice([-6, -2, -2, 2, 2, 6], 300)
+    np.testing.assert_allclose(round_trip(backend, "int2", values), values, rtol=1e-6)
+
+
+@pytest.mark.parametrize(("name", "error"), [("int2", 0.35), ("int1", 0.61)])
+def test_the_coarse_codecs_come_close_to_the_least_error_on_normal_values(backend, name, error):
+    values = noise(2 * BLOCK + 77)
+    lost = round_trip(backend, name, values) - values
+    assert np.linalg.norm(lost) <= error * np.linalg.norm(values)
+
+
+@pytest.mark.parametrize("name", ["int2", "int1"])
+def test_the_coarse_codecs_decode_nothing_subnormal(backend, name):
+    assert not round_trip(backend, name, noise(300) * np.float32(1e-38)).any()
 
 
 def test_topk_keeps_the_64_largest_of_a_chunk_at_two_magnitudes(backend):
@@ -74,7 +96,8 @@ def test_every_backend_decodes_to_the_same_bytes(backend, name):
 
 
 @pytest.mark.parametrize(
-    ("name", "ratio"), [("bf16", 2), ("int8", 3.9), ("int4", 7.5), ("topk", 100)]
+    ("name", "ratio"),
+    [("bf16", 2), ("int8", 3.9), ("int4", 7.5), ("int2", 15), ("int1", 28), ("topk", 100)],
 )
 def test_a_codec_is_as_small_as_it_says(name, ratio):
     codec, values = codec_named(name), noise(BLOCK)
@@ -118,7 +141,14 @@ def test_a_union_refuses_bad_indices(counts, offsets, problem):
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
 @pytest.mark.parametrize(
     ("name", "field"),
-    [("int8", "scales"), ("int4", "scales"), ("topk", "levels"), ("sparse", "values")],
+    [
+        ("int8", "scales"),
+        ("int4", "scales"),
+        ("int2", "scales"),
+        ("int1", "scales"),
+        ("topk", "levels"),
+        ("sparse", "values"),
+    ],
 )
 def test_scales_and_sparse_values_must_be_finite(name, field, bad):
     fields = dict(codec_named(name).encode(NumpyBackend(), noise(5000) * (noise(5000, 1) > 1)))

@@ -9,6 +9,7 @@ from gradientmail.algorithms import (
     TrimmedMean,
     WeightedMean,
 )
+from gradientmail.algorithms.merges import SparseMean
 
 
 def merged(backend, merge, deltas, shares=None, embedding=False):
@@ -62,3 +63,7 @@ def test_the_median_ignores_an_outlier_at_each_coordinate(backend):
 def test_the_trimmed_mean_drops_both_ends(backend):
     deltas = [[1, 5], [2, 900], [6, 7], [-900, 9], [900, -3]]
     assert merged(backend, TrimmedMean(0.2), deltas) == [3, 7]
+
+
+def test_the_sparse_merge_averages_each_value_over_those_who_sent_it(backend):
+    assert merged(backend, SparseMean(), [[6, 2, 0], [0, 4, 0], [0, 0, 0]]) == [6, 3, 0]

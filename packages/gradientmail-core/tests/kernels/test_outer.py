@@ -45,7 +45,7 @@ def test_idle_momentum_reaches_zero_without_turning_subnormal(backend):
         assert velocity.tolist() == [2.0**-90 if idle == 90 else 0]
 
 
-@pytest.mark.parametrize("codec", ["fp32", "int8", "int4", "topk"])
+@pytest.mark.parametrize("codec", ["fp32", "int8", "int4", "int2", "int1", "topk"])
 def test_every_backend_replays_to_numpys_bytes(backend, codec):
     assert reproduces_numpy(backend, DiLoCo(codec=codec))
 

@@ -97,3 +97,29 @@ def test_any_mix_of_late_learners_converges(learners):
     for lateness, staggered in itertools.product(mixes, (False, True)):
         phases = chance.integers(0, 4, learners) * staggered
         assert descent(lateness, phases) < 0.01, (lateness, phases)
+
+
+BOUNDED = DiLoCo(sync_every=10, outlier_bound=2)
+
+
+def test_the_bound_shortens_an_outlier_among_three_and_takes_its_weight():
+    plan = plan_round([work("a", norm=1), work("b", norm=2), work("c", norm=200)], BOUNDED)
+
+    assert (plan.scales, plan.weights) == ((1, 1, 0.02), (10, 10, 0.2))
+
+
+def test_the_bound_spares_a_faster_learner_and_those_beside_one_that_warms_up():
+    faster = [work("a", 2, norm=1), work("b", 2, norm=1), work("c", 40, norm=9)]
+    warming = [work("a", norm=0.001), work("b", norm=1), work("c", norm=1.5)]
+
+    assert plan_round(faster, BOUNDED).scales == plan_round(warming, BOUNDED).scales == (1, 1, 1)
+
+
+@pytest.mark.parametrize(("others", "scale"), [("ab", 0.02), ("", 1)])
+def test_an_outlier_that_lands_alone_is_held_to_earlier_rounds_unless_it_trains_alone(
+    others, scale
+):
+    delta = work("c", norm=100, parting=True, absolute=True)
+    plan = plan_round([delta], BOUNDED, set(others), usual_rate=0.1)
+
+    assert (plan.scales, plan.step is None) == ((scale,), scale == 1)

@@ -147,7 +147,7 @@ def test_a_wrong_safetensors_header_is_refused_or_harmless(stored, data):
         assert runs.as_bytes(part.arrays) == runs.as_bytes(unpack(key, raw).arrays)
 
 
-@pytest.mark.parametrize("name", ["fp32", "bf16", "int8", "int4", "topk", "sparse"])
+@pytest.mark.parametrize("name", ["fp32", "bf16", "int8", "int4", "int2", "int1", "topk", "sparse"])
 @seeded
 @given(data=st.data())
 def test_wrong_fields_are_refused_or_decode_to_the_right_size(name, data):

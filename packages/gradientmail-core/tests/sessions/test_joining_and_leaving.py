@@ -41,7 +41,7 @@ def test_racing_founders_end_up_in_one_run(mailbox):
     assert len(contents(mailbox, "keyframes/")) == 2
 
 
-@pytest.mark.parametrize("codec", ["fp32", "bf16", "int8", "int4", "topk"])
+@pytest.mark.parametrize("codec", ["fp32", "bf16", "int8", "int4", "int2", "int1", "topk"])
 def test_a_lone_learner_that_stops_early_keeps_exactly_what_it_trained(mailbox, codec):
     random = np.random.default_rng(0)
     arrays = {name: random.standard_normal(3000, np.float32) for name in "abc"}

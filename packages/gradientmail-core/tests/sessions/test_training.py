@@ -103,7 +103,7 @@ def test_training_does_not_wait_for_the_store(mailbox):
     assert loaded(mailbox, arrays)["b"].tolist() == [500] * 4
 
 
-@pytest.mark.parametrize("codec", ["bf16", "int8", "int4"])
+@pytest.mark.parametrize("codec", ["bf16", "int8", "int4", "int2", "int1"])
 def test_what_a_codec_rounds_away_goes_out_with_later_deltas(mailbox, codec):
     arrays = model(size=1024, names="a")
     with join(arrays, mailbox, sync_every=1, overlap_steps=0, codec=codec) as session:

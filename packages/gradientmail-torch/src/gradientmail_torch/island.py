@@ -23,7 +23,7 @@ class Island:
 
     ::
 
-        with Island(model, algorithm=gm.DiLoCo(), mailbox="s3://bucket/run") as island:
+        with Island(model, algorithm=gm.Auto(), mailbox="s3://bucket/run") as island:
             for batch in data:
                 loss = train(model, batch)
                 island.step(samples=len(batch), loss=loss)

@@ -1,6 +1,6 @@
 """The adapter for a pytree of JAX arrays, and its preflight function."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence, Set
 from dataclasses import dataclass
 from typing import Any
 
@@ -71,6 +71,9 @@ class JaxAdapter(Adapter):
     def snapshot(self, names: Sequence[str]) -> Mapping[str, TensorBytes]:
         leaves = self._leaves()
         return {name: TensorBytes.from_numpy(self._stored(name, leaves)) for name in names}
+
+    def identities(self, names: Sequence[str]) -> Set[Hashable]:
+        return {(id(self.parameters), self._places[name][0]) for name in names}
 
     def apply(self, tensors: Mapping[str, TensorBytes]) -> None:
         leaves = self._leaves()

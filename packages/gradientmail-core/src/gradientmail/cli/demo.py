@@ -67,7 +67,7 @@ def _scratch(parent: str) -> Iterator[gm.Mailbox]:
 
 
 def _train_together(models: list[Model], mailbox: gm.Mailbox) -> int:
-    algorithm = gm.DiLoCo(sync_every=40, fragments=2, codec="int8", quorum_size=2)
+    algorithm = gm.Auto(sync_every=40, quorum_size=2)
 
     def join(index: int) -> gm.Session:
         name = f"learner-{index}"

@@ -64,7 +64,7 @@ def _suggest(plans: tuple[Plan, ...]) -> None:
     best = next(plan for plan in plans if plan.suggested)
     terminal.say("", "What this link carries, with estimates for one learner:")
     terminal.console().print(terminal.table(_COLUMNS, rows))
-    terminal.say("", f'Suggested: gm.DiLoCo(sync_every={best.sync_every}, codec="{best.codec}")')
+    terminal.say("", f'Suggested: gm.Auto(sync_every={best.sync_every}, codec="{best.codec}")')
 
 
 def _count(text: str) -> int:

@@ -10,11 +10,14 @@ from gradientmail.rounds import keeping
 from gradientmail.rounds.roster import RENEWAL
 from gradientmail.settings import Options
 
-_CODECS = ("fp32", "bf16", "int8", "int4", "topk")
+# Those that cost no loss, and those that do, each from the largest to the smallest.
+_FINE = ("fp32", "bf16", "int8", "int4")
+_COARSE = ("int2", "int1", "topk")
+_CODECS = _FINE + _COARSE
 _DAY = 86_400
 # Transfers get half of a cycle: the later a commit comes, the more it costs in loss.
 _HEADROOM = 2
-# Past this interval, top-k is the smaller evil.
+# Past this interval, a coarse codec is the smaller evil.
 _LONGEST_INTERVAL = 500
 # For each round: requests that wait for each other, each node's polls, and the closer's own.
 _HOPS, _POLLS, _CLOSING = 8, 4, 8
@@ -48,10 +51,10 @@ def plans(link: Link, parameters: int, step_seconds: float, learners: int) -> tu
     for codec, (up, down, _) in traffic.items():
         seconds = up / link.upload + down / link.download + _HOPS * link.latency
         intervals[codec] = max(DiLoCo.sync_every, math.ceil(_HEADROOM * seconds / step_seconds))
-    *dense, sparse = _CODECS
-    best = next(codec for codec in dense if intervals[codec] <= 1.1 * intervals[dense[-1]])
-    if intervals[best] > max(_LONGEST_INTERVAL, 2 * intervals[sparse]):
-        best = sparse
+    best = next(codec for codec in _FINE if intervals[codec] <= 1.1 * intervals[_FINE[-1]])
+    for codec in _COARSE:
+        if intervals[best] > max(_LONGEST_INTERVAL, 1.25 * intervals[codec]):
+            best = codec
     # A lease is renewed, and the board listed, at this pace whatever the run does.
     presence = 2 * _DAY / (RENEWAL * Options.lease_seconds)
 

@@ -4,10 +4,11 @@ import numpy as np
 
 from gradientmail.serialization import Floats
 
-# More values than a codec leaves exact.
-SIZE = 300
+# A matrix, with more values than a codec leaves exact.
+_SHAPE = (15, 20)
+SIZE = _SHAPE[0] * _SHAPE[1]
 # The share of its error that one step removes, for each direction. The bottom is at zero.
-_RATES = np.geomspace(0.003, 0.6, SIZE).astype(np.float32)
+_RATES = np.geomspace(0.003, 0.6, SIZE).astype(np.float32).reshape(_SHAPE)
 _NOISE = 0.02
 
 # The error starts at 1. A version's is at most RISE times the least before it, plus SLACK.
@@ -19,12 +20,12 @@ BEHIND = 3.0
 
 def start() -> Floats:
     """The weights that a run begins with."""
-    return np.ones(SIZE, np.float32)
+    return np.ones(_SHAPE, np.float32)
 
 
 def descend(weights: Floats, random: np.random.Generator) -> None:
     """One step of gradient descent, in place."""
-    weights -= _RATES * (weights + _NOISE * random.standard_normal(SIZE, np.float32))
+    weights -= _RATES * (weights + _NOISE * random.standard_normal(_SHAPE, np.float32))
 
 
 def error(weights: Floats) -> float:

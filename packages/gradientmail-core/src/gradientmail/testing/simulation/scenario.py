@@ -20,6 +20,8 @@ from gradientmail.testing.simulation.loop import SimulatedLoop
 from gradientmail.testing.simulation.store import WatchedStore
 
 _CALM_SECONDS = 500.0
+_CODECS = ("bf16", "int8", "int4", "int2", "int1", "topk")
+_MERGES = ("mean", "spectral", "spectral", "sparse", "rda", "median", "clipped")
 
 
 @dataclass(frozen=True)
@@ -54,9 +56,10 @@ class Scenario:
             quorum_size=chance.choice([None, None, 2, self._size]),
             overlap_steps=chance.choice([None] * 6 + [0, 3]),
             weighting=chance.choice(["samples", "throughput", "equal"]),
-            codec="fp32" if plain else chance.choice(["bf16", "int8", "int4", "topk"]),
-            merge="mean" if plain else chance.choice(["mean", "rda", "median", "clipped"]),
+            codec="fp32" if plain else chance.choice(_CODECS),
+            merge="mean" if plain else chance.choice(_MERGES),
             alignment="carry" if plain else chance.choice(["carry", "overwrite", "blend"]),
+            outlier_bound=None if plain else chance.choice([None, 2.0]),
         )
         width = chance.choice([600, 600, 4200])
         self._job = Job(algorithm=algorithm, width=width, part_size=4096, bowls=True)
