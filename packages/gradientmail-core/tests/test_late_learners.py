@@ -141,3 +141,16 @@ async def test_a_punctual_fleet_is_never_discounted_however_slow_a_device_is():
             (e.tokens, 0) for e in record.participants
         ]
     await world.finish()
+
+
+@simulated
+async def test_visitors_that_take_one_step_do_not_make_long_work_stale():
+    world = World(fragments=1, sync_every=1000)
+    worker = await joined(world, "worker")
+    await steps(worker, 400)
+    for name in "ab":
+        await steps(visitor := await joined(world, name), 1)
+        await leave(visitor)
+    await leave(worker)
+
+    assert committed(worker) == pytest.approx([400], rel=0.02)

@@ -72,14 +72,14 @@ async def find_nothing(*_):
     return []
 
 
-def plan_as_if_punctual(deltas, settings, expected, usual_rate):
+def plan_as_if_punctual(deltas, settings, expected, *_):
     fresh = [dataclasses.replace(delta, age=0.0, rivals=set()) for delta in deltas]
     return plan_round(
         fresh, settings, expected if all(delta.parting for delta in deltas) else set()
     )
 
 
-def plan_timidly(deltas, settings, expected, usual_rate):
+def plan_timidly(deltas, settings, expected, *_):
     return plan_round(deltas, dataclasses.replace(settings, outer_lr=0.05), expected)
 
 

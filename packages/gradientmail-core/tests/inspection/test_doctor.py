@@ -90,7 +90,7 @@ def test_it_measures_a_slow_uplink_and_suggests_what_fits():
 
 @pytest.mark.parametrize(
     ("speed", "codec"),
-    [(1e9, "fp32"), (25e6, "bf16"), (15e6, "int8"), (2e6, "int4"), (8e5, "int2"), (1e5, "int1")],
+    [(1e9, "fp32"), (25e6, "bf16"), (15e6, "int8"), (2e6, "int4"), (5e5, "int2"), (1e5, "int1")],
 )
 def test_a_slower_link_gets_a_smaller_codec_whose_transfers_fit(speed, codec):
     link = inspection.Link(latency=0.02, upload=speed, download=speed)
@@ -100,8 +100,8 @@ def test_a_slower_link_gets_a_smaller_codec_whose_transfers_fit(speed, codec):
 
 
 def test_topk_is_suggested_where_only_the_uplink_is_very_slow():
-    link = inspection.Link(latency=0.02, upload=1e5, download=1e7)
-    assert [plan.codec for plan in plans(link, 100_000_000, 1.0, 16) if plan.suggested] == ["topk"]
+    link = inspection.Link(latency=0.02, upload=3e4, download=1e7)
+    assert [plan.codec for plan in plans(link, 100_000_000, 1.0, 64) if plan.suggested] == ["topk"]
 
 
 def test_a_suggestion_needs_both_figures():

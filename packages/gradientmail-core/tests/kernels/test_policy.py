@@ -123,3 +123,11 @@ def test_an_outlier_that_lands_alone_is_held_to_earlier_rounds_unless_it_trains_
     plan = plan_round([delta], BOUNDED, set(others), usual_rate=0.1)
 
     assert (plan.scales, plan.step is None) == ((scale,), scale == 1)
+
+
+def test_an_outlier_that_leaves_last_is_still_bounded():
+    plan = plan_round(
+        [work("c", norm=100, parting=True)], BOUNDED, set("c"), 0.1, recent=set("abc")
+    )
+
+    assert plan.scales == (0.02,)

@@ -138,3 +138,18 @@ def test_one_of_three_learners_with_a_wild_learning_rate_does_not_spoil_the_mode
     assert (np.square(loaded(mailbox, models[0])["w"]).mean() > 0.02) == spoiled
     shortened = {e.learner for r in records(mailbox) for e in r.participants if e.scale < 1}
     assert shortened == (set() if spoiled else {"n2"})
+
+
+def test_the_bound_on_a_wild_newcomer_does_not_wear_off_beside_one_other_learner(mailbox):
+    def learn(index, session, arrays, steps=10):
+        for _ in range(steps):
+            arrays["a"] += 100 if index == 1 else 1
+            session.step()
+
+    in_lockstep(
+        mailbox, [model()], lambda *given: learn(*given, steps=1), sync_every=1, fragments=1
+    )
+    in_lockstep(mailbox, [model(), model()], learn, sync_every=1, fragments=1)
+
+    scales = [entry.scale for record in records(mailbox)[1:] for entry in record.participants]
+    assert scales == pytest.approx([1, 0.02] * 10)

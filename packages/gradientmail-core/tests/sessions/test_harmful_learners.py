@@ -40,14 +40,17 @@ def blank():
     return model(size=200, names="a")
 
 
-def test_an_optimizer_that_undoes_the_join_is_stopped_before_it_publishes(mailbox):
+@pytest.mark.parametrize("hook", [None, lambda: None], ids=["no hook", "a hook that does nothing"])
+@pytest.mark.parametrize("largest", [0, 60])
+def test_an_optimizer_that_undoes_the_join_is_stopped_before_it_publishes(mailbox, hook, largest):
     with join(arrays := blank(), mailbox, **LOCKSTEP) as session:
-        descend(session, arrays, 40)
+        descend(session, arrays, 41)
+        arrays["a"][0] += largest
     before = records(mailbox)
 
     optimizer = MasterWeights(arrays := blank())
     stopped = pytest.raises(ConfigurationError, match=r"'a'.*joining.*own copy.*on_weights_changed")
-    with stopped, gm.Session(arrays, mailbox=mailbox) as session:
+    with stopped, gm.Session(arrays, mailbox=mailbox, on_weights_changed=hook) as session:
         optimizer.step()
         session.step()
 
@@ -55,15 +58,16 @@ def test_an_optimizer_that_undoes_the_join_is_stopped_before_it_publishes(mailbo
 
 
 @pytest.mark.parametrize("lazy", [False, True])
-def test_an_optimizer_that_undoes_a_commit_is_stopped_at_its_next_step(mailbox, lazy):
+def test_an_optimizer_that_undoes_a_commit_is_stopped_within_two_steps(mailbox, lazy):
     if lazy:
         join({"a": -TARGET}, mailbox, **LOCKSTEP).close()
     optimizer = MasterWeights(arrays := blank(), lazy)
     stopped = pytest.raises(ConfigurationError, match="before a commit")
     with stopped, join(arrays, mailbox, **LOCKSTEP) as session:
-        for _ in range(9):
+        for _ in range(10):
             optimizer.step()
             session.step()
+        session.abandon()
 
     assert len(records(mailbox)) == 1
 
@@ -90,6 +94,16 @@ def test_a_learner_that_returns_to_its_optimum_honestly_is_not_stopped(mailbox, 
         descend(session, arrays, 24, rate)
 
     assert session.progress.steps == 24
+
+
+@pytest.mark.parametrize("rate", [0.7, 0.8, 1.2])
+@pytest.mark.parametrize("sync_every", [2, 5, 10])
+def test_nor_is_one_that_converges_quickly_after_a_warm_up(mailbox, rate, sync_every):
+    with join(arrays := blank(), mailbox, **LOCKSTEP | {"sync_every": sync_every}) as session:
+        for step in range(40):
+            descend(session, arrays, 1, rate * min((step + 1) / 5, 1))
+
+    assert session.progress.steps == 40
 
 
 def pair(mailbox, learn, events=None):

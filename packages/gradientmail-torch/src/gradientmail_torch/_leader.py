@@ -72,8 +72,7 @@ class Leader(Adapter):
 
     def weights_changed(self) -> None:
         """Call the user's function on every rank, as each has an optimizer of its own."""
-        if self._on_weights_changed is not None:
-            self._order("changed")
+        self._order("changed")
 
     def _order(
         self,

@@ -72,7 +72,7 @@ class Island:
             session = self._session = gm.Session(
                 self._leader,
                 options=options,
-                on_weights_changed=self._leader.weights_changed,
+                on_weights_changed=self._leader.weights_changed if on_weights_changed else None,
                 **arguments,
             )
             return session.learner_id, session.algorithm, session.progress

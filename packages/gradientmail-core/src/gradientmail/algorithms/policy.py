@@ -21,6 +21,8 @@ from gradientmail.codecs import codec_named
 
 # Pulls that should add up to 1 may fall short of it by rounding.
 _STALE = 1 - 1e-6
+# Work of less than this share of another's steps has corrected little of what the other does.
+SLIVER = 0.25
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,14 +80,16 @@ def plan_round(
     settings: DiLoCo,
     expected: Set[str] = frozenset(),
     usual_rate: float = 0.0,
+    recent: Set[str] = frozenset(),
 ) -> RoundPlan:
     """The plan for a round of one or more deltas.
 
     Args:
         expected: The learners that have work of this time, in this round or still to come.
         usual_rate: The norm per step of the fragment's recent deltas, or 0.
+        recent: The learners in the fragment's round before.
     """
-    scales = _bounded(deltas, settings, expected, usual_rate)
+    scales = _bounded(deltas, settings, expected | recent, usual_rate)
     weights = _weights(deltas, settings)
     if settings.merger.weighted:
         weights = [weight * scale for weight, scale in zip(weights, scales, strict=True)]
@@ -116,10 +120,10 @@ def plan_round(
 
 
 def _bounded(
-    deltas: Sequence[Work], settings: DiLoCo, expected: Set[str], usual_rate: float
+    deltas: Sequence[Work], settings: DiLoCo, around: Set[str], usual_rate: float
 ) -> list[float]:
     """What ``outlier_bound`` leaves of each delta. A learner on its own is no outlier."""
-    learners = set(expected).union(*({delta.learner, *delta.rivals} for delta in deltas))
+    learners = set(around).union(*({delta.learner, *delta.rivals} for delta in deltas))
     if settings.outlier_bound is None or len(learners) == 1:
         return [1.0] * len(deltas)
     norms = [delta.norm if delta.steps else 0.0 for delta in deltas]

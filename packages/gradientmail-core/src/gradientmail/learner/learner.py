@@ -55,7 +55,7 @@ class Learner:
             raise ConfigurationError(
                 f"on_weights_changed must be a function, not {on_weights_changed!r}."
             )
-        self._on_weights_changed = on_weights_changed or (lambda: None)
+        self._on_weights_changed = on_weights_changed
         self._adapter = adapt(adapter)
         self._setup = make_setup(
             mailbox, algorithm, learner_id, backend, poll_interval, on_event, options, preflight

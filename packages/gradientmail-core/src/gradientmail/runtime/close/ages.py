@@ -1,11 +1,14 @@
 """What the log has committed to a fragment since a delta's work was done."""
 
+import math
 from collections.abc import Sequence, Set
 from dataclasses import dataclass
 from typing import Self
 
+from gradientmail.algorithms.policy import SLIVER
 from gradientmail.errors import CorruptObjectError
 from gradientmail.protocol.history import History
+from gradientmail.protocol.records import RoundRecord
 from gradientmail.protocol.replica import Replica
 from gradientmail.protocol.run import Run
 
@@ -16,10 +19,21 @@ _MOST_VERSIONS = 64
 
 @dataclass(frozen=True)
 class Move:
-    """What one version did to a fragment, and whose work that was."""
+    """What one version did to a fragment, and whose work that was.
+
+    Attributes:
+        steps: Those of its longest delta.
+    """
 
     pull: float
     learners: Set[str] = frozenset()
+    steps: float = math.inf
+
+    def ages(self, steps: int) -> float:
+        """By how much it ages work of so many steps. A sliver of as many corrects far less."""
+        if self.steps < SLIVER * steps:
+            return self.pull * self.steps / (SLIVER * steps)
+        return self.pull
 
 
 @dataclass(frozen=True)
@@ -48,15 +62,14 @@ class Past:
                 continue
             if record.reset_to is not None:
                 standing = record.reset_to
-            learners = {e.learner for e in record.participants if e.steps or e.parting}
-            moves.append(Move(record.update.pull if record.update else 0.0, learners))
+            moves.append(_move(record))
         return cls(replica.version, moves)
 
-    def age(self, basis: int) -> float:
-        """The pull that was committed after the version ``basis``."""
+    def age(self, basis: int, steps: int) -> float:
+        """The pull that was committed after the version ``basis``, for work of so many steps."""
         if not (known := self._since(basis)):
             return 0.0
-        return sum(move.pull for move in known) * ((self.version - basis) / len(known))
+        return sum(move.ages(steps) for move in known) * ((self.version - basis) / len(known))
 
     def rivals(self, basis: int) -> Set[str]:
         """The learners whose work was committed after the version ``basis``."""
@@ -64,3 +77,12 @@ class Past:
 
     def _since(self, basis: int) -> Sequence[Move]:
         return self.moves[: max(self.version - basis, 0)]
+
+
+def _move(record: RoundRecord) -> Move:
+    entries = [entry for entry in record.participants if entry.steps or entry.parting]
+    if record.update is None or not entries:
+        return Move(0.0)
+    # A parting delta without steps holds a codec's residual, which is no sliver.
+    steps = max(entry.steps or math.inf for entry in entries)
+    return Move(record.update.pull, {entry.learner for entry in entries}, steps)

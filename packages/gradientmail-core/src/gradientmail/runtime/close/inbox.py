@@ -25,6 +25,7 @@ class Inbox:
 
     Attributes:
         algorithm: The settings in force for the round.
+        earlier_learners: Those in the fragment's round before.
         accepted: The deltas whose first part is sound.
         rejected: The others.
         seen: Every key that was listed, by the delta that it belongs to.
@@ -40,6 +41,7 @@ class Inbox:
         earlier: RoundRecord | None,
     ) -> None:
         self.algorithm = algorithm
+        self.earlier_learners = {e.learner for e in earlier.participants} if earlier else set()
         self.accepted: dict[keys.DeltaKey, Contribution] = {}
         self.rejected: dict[keys.DeltaKey, Rejection] = {}
         self.seen: dict[str, keys.DeltaKey] = {}

@@ -78,9 +78,9 @@ async def propose(
     exact = await _resolve_absolute(replica, inbox)
     await _screen(replica, inbox, record.scale)
     while deltas := [inbox.accepted[key] for key in sorted(inbox.accepted)]:
-        work = [_work(delta, past) for delta in deltas]
+        work = [_work(delta, past, inbox.algorithm.sync_every) for delta in deltas]
         coming = expected - {key.learner for key in inbox.rejected}
-        plan = plan_round(work, inbox.algorithm, coming, record.scale)
+        plan = plan_round(work, inbox.algorithm, coming, record.scale, inbox.earlier_learners)
         try:
             async with room.for_merging():
                 update, payload = await _merge(
@@ -96,7 +96,7 @@ async def propose(
             digest=digest,
             update=update,
             participants=_participants(member.run, record.round, deltas, work, plan),
-            scale=screening.next_scale(record.scale, _merged_rates(deltas, plan)),
+            scale=screening.next_scale(record.scale, _healthy_rates(deltas, plan)),
             steps=record.steps + sum(delta.header.steps for delta in deltas),
             samples=record.samples + sum(delta.header.samples for delta in deltas),
         )
@@ -152,7 +152,7 @@ async def _screen(replica: Replica, inbox: Inbox, scale: float) -> None:
                 inbox.reject(deltas[position].key, reason, damaged=False)
 
 
-def _work(delta: Contribution, past: Past) -> Work:
+def _work(delta: Contribution, past: Past, sync_every: int) -> Work:
     header = delta.header
     return Work(
         learner=delta.key.learner,
@@ -161,7 +161,7 @@ def _work(delta: Contribution, past: Past) -> Work:
         codec=header.codec,
         norm=delta.norm,
         parting=header.parting,
-        age=past.age(delta.basis),
+        age=past.age(delta.basis, min(header.steps, sync_every)),
         rivals=past.rivals(delta.basis),
         absolute=header.absolute,
     )
@@ -197,8 +197,9 @@ def _rate(delta: Contribution) -> float:
     return delta.norm / max(delta.header.steps, 1)
 
 
-def _merged_rates(deltas: Sequence[Contribution], plan: RoundPlan) -> list[float]:
-    return [_rate(delta) * scale for delta, scale in zip(deltas, plan.scales, strict=True)]
+def _healthy_rates(deltas: Sequence[Contribution], plan: RoundPlan) -> list[float]:
+    """A delta that had to be shortened must not raise what counts as usual."""
+    return [_rate(delta) for delta, scale in zip(deltas, plan.scales, strict=True) if scale == 1]
 
 
 def _participants(

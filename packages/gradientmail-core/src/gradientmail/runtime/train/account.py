@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from gradientmail.algorithms.policy import SLIVER
 from gradientmail.protocol.payload import Buffers
 from gradientmail.protocol.replica import Replica
 from gradientmail.protocol.run import Run
@@ -12,8 +13,6 @@ from gradientmail.runtime.train.corrections import Correction, Settlement
 from gradientmail.runtime.train.model import Model
 from gradientmail.runtime.train.odometer import Mark
 from gradientmail.serialization import FLOAT_DTYPES, Floats
-
-_SLIVER = 0.25
 
 
 class Account:
@@ -97,9 +96,9 @@ class Account:
         if settlement.late:
             # Until this commit the model held the late work and also the others', and its steps
             # took back the surplus. Sent at once, they would take back the others' work.
-            self.recovered_at = now.steps + int(_SLIVER * min(carried, self._sync_every))
+            self.recovered_at = now.steps + int(SLIVER * min(carried, self._sync_every))
         self._begin_at(self._drafted)
-        if sent >= _SLIVER * min(carried, settlement.most_steps):
+        if sent >= SLIVER * min(carried, settlement.most_steps):
             merged_in = self._run.version_at(self.anchor.layout.index, settlement.round)
             for steps, version in self._versions.items():
                 if version == merged_in - 1:

@@ -38,7 +38,7 @@ class Trainer:
         node: Node,
         model: Model,
         shield: Callable[[], AbstractContextManager[None]] = contextlib.nullcontext,
-        on_weights_changed: Callable[[], object] = lambda: None,
+        on_weights_changed: Callable[[], object] | None = None,
     ) -> None:
         self.host = host
         self.node = node
@@ -47,8 +47,11 @@ class Trainer:
         self.farewells: list[Farewell] = []
         self.dropped = 0
         self._shield = shield
-        self._on_weights_changed = on_weights_changed
-        self._watches = [UndoWatch(model, layout) for layout in node.member.run.layouts]
+        self._on_weights_changed = on_weights_changed or (lambda: None)
+        self._watches = [
+            UndoWatch(model, layout, only_the_join=on_weights_changed is not None)
+            for layout in node.member.run.layouts
+        ]
         self._tasks = node.tasks
         self._odometer = node.odometer
         self._loss: Any = None
@@ -187,6 +190,7 @@ class Trainer:
     def send(self, fragment: int, parting: bool = False) -> None:
         """Copy a fragment out of the model, and give the copy to the outbox."""
         node = self.node
+        self._watches[fragment].require_trust()
         loss = None if self._loss is None else self.model.adapter.defer(self._loss)
         blank = node.handoff.take_blank()
         draft = self.accounts[fragment].draft(blank, self._odometer.mark(), loss, parting)
@@ -261,6 +265,8 @@ class Trainer:
             ready_at = account.since.steps + fewest
             if not self._odometer.waiting:
                 ready_at = max(ready_at, account.recovered_at)
+                if self._watches[fragment].suspicious:
+                    ready_at = max(ready_at, self._odometer.steps + 1)
             if self._odometer.steps < ready_at:
                 cadence.wake_at(ready_at)
                 continue

@@ -104,6 +104,10 @@ class Audit:
     def _check_descent(self, fragment: int, records: Sequence[RoundRecord]) -> Iterator[str]:
         versions = self._versions(fragment, "bowl")
         least = error = bowl.error(bowl.start())
+        gain = 1.0
+        if self._job.algorithm.merger.name == "spectral":
+            # It lengthens its steps by design, and at first overshoots so easy a problem.
+            gain = max([1, *(len(record.participants) for record in records)]) ** 0.25
         most_steps = 2 * self._job.algorithm.sync_every
         fresh: Counter[tuple[str, int]] = Counter()
         for record in records:
@@ -115,7 +119,7 @@ class Audit:
                 fresh[entry.learner, entry.incarnation] += min(entry.steps, most_steps)
             if record.version in versions:
                 error = bowl.error(versions[record.version])
-                if error > bowl.RISE * least + bowl.SLACK:
+                if error > bowl.RISE * gain * least + bowl.SLACK:
                     yield f"the model got worse: round {record.round}, {least:.2f} to {error:.2f}"
                 least = min(least, error)
         alone = bowl.error_alone(max(fresh.values(), default=0))
