@@ -91,7 +91,7 @@ TABLES = (
     Table("Inner Muon", methods(SHORT, Gpt(optimizer="muon"))),
     *(Table(f"GPT, {n} learners", methods(SHORT, GPT, n)) for n in FLEETS if n != 4),
     *(Table(f"Least squares, {n} learners", methods(SHORT, LeastSquares(), n)) for n in FLEETS),
-    Table("Codecs, 4,800 steps", _codecs(LONG, "int8", "int4", "int2", "int1", "topk")),
+    Table("Codecs, 4,800 steps", _codecs(LONG, "int4", "int2", "int1", "topk")),
     Table("One machine, by steps", {str(steps): alone(steps) for steps in LENGTHS}),
     Table(
         "Data parallel, by inner lr",

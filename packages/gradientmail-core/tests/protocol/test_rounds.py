@@ -122,3 +122,8 @@ def test_the_partitions_balance_sizes_or_stride_over_blocks():
     assert names(2, "balanced") == [{"embed", "h.2.w", "h.10.b"}, {"h.0.w", "h.1.w", "h.10.w"}]
     assert names(2, "strided") == [{"h.0.w", "h.2.w", "embed"}, {"h.1.w", "h.10.w", "h.10.b"}]
     assert len(names(100, "balanced")) == len(sizes)
+
+
+def test_a_sweep_spares_the_parts_of_an_unfinished_keyframe_that_a_checkpoint_would_build_on():
+    kept = keeping.Kept(keyframes=[2, 8, 10], floor=8, pinned=[5])
+    assert [version for version in range(9) if kept.keyframe(version)] == [2, 3, 4, 5, 8]

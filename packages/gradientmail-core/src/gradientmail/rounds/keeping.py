@@ -58,8 +58,11 @@ class Kept:
         return min((base for base in self._keyframes if base >= version), default=None)
 
     def keyframe(self, version: int) -> bool:
-        """Whether this version's keyframe is needed."""
-        return version >= self._floor or version in self._keyframes
+        """Whether this version's keyframe is needed.
+
+        One that is still being uploaded would become a checkpoint's base, so its parts stay too.
+        """
+        return version >= self._floor or version in self._keyframes or version in self._updates
 
     def update(self, version: int) -> bool:
         """Whether the update that leads to this version is needed."""
