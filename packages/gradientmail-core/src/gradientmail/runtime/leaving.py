@@ -1,6 +1,7 @@
 """How a learner leaves a run with all of its work committed.
 
-1. It catches up with the log, and its lease says ``leaving``, so no quorum waits for it.
+1. It finds out which others have work to come, and catches up with the log. Its lease then says
+   ``leaving``, so no quorum waits for it.
 2. The training thread sends each fragment that has work left as a parting delta.
 3. The background opens a round for each, which nobody follows, and closes it without a quorum.
 4. The model takes the newest commit, and the node drops its lease.
