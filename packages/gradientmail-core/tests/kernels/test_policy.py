@@ -54,6 +54,13 @@ def test_two_deltas_in_separate_rounds_average(parting):
     assert first.step == second.step == OuterStep(optimizer="nesterov", lr=0.5, momentum=0.0)
 
 
+@pytest.mark.parametrize(("spent", "step"), [(1 / 3, (2 / 3, 0)), (1 / 64, (1, 0.5))])
+def test_a_round_takes_only_what_an_earlier_one_left_unless_that_took_next_to_nothing(spent, step):
+    plan = plan_round([work("b", age=spent, rivals="a")], SETTINGS, set("b"))
+
+    assert (plan.step.lr, plan.step.momentum) == pytest.approx(step)
+
+
 def test_a_merge_without_weights_gets_stale_deltas_shortened():
     plan = plan_round([work("a"), work("b", age=1, rivals="a")], DiLoCo(merge="median"))
 

@@ -7,8 +7,9 @@ account of **pull**: a whole round has a pull of 1, which its deltas share by th
 - A delta's **age** is the pull that was committed since its work was done. Below 1 it is fresh.
 - A stale delta pulls ``1 / (1 + age)**2`` of its share, and the fresh ones take up the rest.
 - Fresh work that reaches several rounds shares one pull of 1, so it averages instead of summing.
-- A round with at most half of that pull, or with parting deltas alone, takes a plain step of its
-  pull. It neither uses the outer optimizer's state nor changes it.
+- Each part of such a pull, and a round of parting deltas alone, takes a plain step of that size.
+  It neither uses the outer optimizer's state nor changes it. Only for a missing minority is no
+  part set aside, or a large fleet would seldom have a whole round.
 """
 
 from collections.abc import Sequence, Set
@@ -21,6 +22,8 @@ from gradientmail.codecs import codec_named
 
 # Pulls that should add up to 1 may fall short of it by rounding.
 _STALE = 1 - 1e-6
+# A round is still whole after so much of its pull went to others, as to one leaver among many.
+_NEGLIGIBLE = 0.1
 # Work of less than this share of another's steps has corrected little of what the other does.
 SLIVER = 0.25
 
@@ -101,7 +104,8 @@ def plan_round(
     whole = False
     if fresh:
         pull += _fresh_pull(deltas, weights, expected, pull)
-        whole = pull > 0.5 and not all(delta.parting for delta in deltas)
+        spent = min(delta.age for delta in fresh)
+        whole = pull > 0.5 and spent <= _NEGLIGIBLE and not all(delta.parting for delta in deltas)
     if whole:
         pull = 1.0
     if any(stale) and settings.merger.weighted:
