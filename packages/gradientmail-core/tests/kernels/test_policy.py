@@ -67,8 +67,12 @@ def test_a_merge_without_weights_gets_stale_deltas_shortened():
     assert (plan.weights, plan.scales) == ((1, 1), (1, 0.25))
 
 
-def descent(lateness, phases, rounds=150):
-    """The last errors on quadratics of every steepness, if learner ``i`` is always so late."""
+def descent(lateness, phases, rounds=300):
+    """The last errors on quadratics of every steepness, if learner ``i`` is always so late.
+
+    Momentum rests during partial rounds. The next whole one spends it, which may take until round
+    150 and sets the error back once.
+    """
     removed = np.linspace(0.1, 1, 10)
     errors, velocity, past, sent = np.ones(10), np.zeros(10), [], {}
     timely = {str(i) for i, late in enumerate(lateness) if late <= 1}
