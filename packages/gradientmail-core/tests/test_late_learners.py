@@ -154,3 +154,16 @@ async def test_visitors_that_take_one_step_do_not_make_long_work_stale():
     await leave(worker)
 
     assert committed(worker) == pytest.approx([400], rel=0.02)
+
+
+@simulated
+async def test_a_lone_learner_loses_nothing_to_an_empty_round_before_its_delta():
+    world = World(fragments=1, outer_momentum=0.0)
+    worker = await joined(world, "worker")
+    delay_deltas(worker, 100)
+    await steps(worker, 25)
+    await asyncio.sleep(110)
+    await leave(worker)
+
+    assert not world.store.log[0].participants
+    assert committed(worker) == [25]

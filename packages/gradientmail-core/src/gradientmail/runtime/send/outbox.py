@@ -1,6 +1,7 @@
 """A learner's deltas, from draft to settlement."""
 
 import asyncio
+import dataclasses
 import itertools
 import math
 
@@ -194,7 +195,16 @@ class Outbox:
                 residual_after, self._residuals[fragment], delta.work, delta.payload
             )
         late = record.round > delta.key.round
-        return Settlement.listed(record, self._log.algorithm, delta.work, late)
+        settlement = Settlement.listed(record, self._log.algorithm, delta.work, late)
+        return dataclasses.replace(settlement, empty_before=self._empty_rounds_before(record))
+
+    def _empty_rounds_before(self, record: RoundRecord) -> int:
+        count = 0
+        while stored := self._log.recent.get(record.round - (count + 1) * self._run.fragments):
+            if stored.record.update or stored.record.reset_to is not None:
+                break
+            count += 1
+        return count
 
     def _allow_more_time(self, fragment: int) -> None:
         """A delta expired before its upload ended. The next one lives twice as long."""

@@ -101,7 +101,7 @@ class Account:
         if sent >= SLIVER * min(carried, settlement.most_steps):
             merged_in = self._run.version_at(self.anchor.layout.index, settlement.round)
             for steps, version in self._versions.items():
-                if version == merged_in - 1:
+                if merged_in - 1 - settlement.empty_before <= version < merged_in:
                     self._versions[steps] = merged_in
 
     def _begin_at(self, since: Mark) -> None:

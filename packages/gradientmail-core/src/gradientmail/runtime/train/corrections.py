@@ -30,6 +30,7 @@ class Settlement:
         own: The committed work, which the local weights give up.
         most_steps: The steps in the longest delta that the round merged.
         late: Whether the delta missed the round that it was meant for.
+        empty_before: How many of the fragment's rounds just before this one merged nothing.
     """
 
     round: int
@@ -38,6 +39,7 @@ class Settlement:
     own: Payload | None = None
     most_steps: int = 0
     late: bool = False
+    empty_before: int = 0
 
     @classmethod
     def listed(cls, record: RoundRecord, algorithm: DiLoCo, work: Payload, late: bool) -> Self:
