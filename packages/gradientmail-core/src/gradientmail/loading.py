@@ -28,7 +28,8 @@ from gradientmail.settings import Options
 def load(model: object, mailbox: Location, *, round: int | str | None = None) -> None:
     """Copy a run's commit into ``model``. It only reads, and on an error changes nothing.
 
-    A session that still has the model is ended, as it would publish the change as work.
+    A session that still has the model is ended, as it would publish the change as work. One
+    inside ``committed()`` goes on, since that block restores the model.
 
     Args:
         model: Anything that ``Session`` takes. Its frozen tensors must be the run's.
@@ -41,7 +42,7 @@ def load(model: object, mailbox: Location, *, round: int | str | None = None) ->
     target.check(run.manifest, run.mailbox.url, training=False)
     assembler = Assembler(run.manifest)
     replicas = run_blocking(_replicas(run, round))
-    tenancy.evict(target, "gm.load")
+    tenancy.evict(target, "gm.load", once=True)
     for replica in replicas:
         for name, values in assembler.tensors(replica):
             target.assign({name: values})

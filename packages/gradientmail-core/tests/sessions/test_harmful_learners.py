@@ -186,3 +186,13 @@ def test_loading_into_a_model_ends_its_session(mailbox):
     session.close()
 
     assert loaded(mailbox, arrays)["a"].tolist() == [8] * 4
+
+
+def test_loading_inside_a_committed_block_leaves_the_session_alone(mailbox):
+    with join(arrays := model(), mailbox, overlap_steps=0) as session:
+        train(session, arrays, 9)
+        with session.committed():
+            gm.load(arrays, mailbox, round=0)
+            assert arrays["a"].tolist() == [4] * 4
+
+    assert loaded(mailbox, arrays)["a"].tolist() == [9] * 4

@@ -229,9 +229,9 @@ class Learner:
             raise ConfigurationError("on_event must not call the session. Set a flag instead.")
         return self._trainer
 
-    def _evict(self, successor: str) -> None:
+    def _evict(self, successor: str, once: bool) -> None:
         """End this session, because ``successor`` is about to overwrite its model."""
-        if self._background.inherited:
+        if self._background.inherited or (self._evaluating and once):
             return
         if self._evaluating:
             raise ConfigurationError(

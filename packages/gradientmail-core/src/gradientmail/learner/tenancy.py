@@ -11,7 +11,7 @@ from gradientmail.runtime.train.model import Model
 class Tenant(Protocol):
     """A session, as this module needs it."""
 
-    def _evict(self, successor: str) -> None: ...
+    def _evict(self, successor: str, once: bool) -> None: ...
 
 
 _lock = threading.Lock()
@@ -30,11 +30,14 @@ def move_out(tenant: Tenant) -> None:
         _tenants.pop(tenant, None)
 
 
-def evict(model: Model, successor: str) -> None:
-    """End the sessions that train any of the model's tensors, which ``successor`` overwrites."""
+def evict(model: Model, successor: str, once: bool = False) -> None:
+    """End the sessions that train any of the model's tensors, which ``successor`` overwrites.
+
+    Doing so ``once`` harms no session inside ``committed()``, which restores the model.
+    """
     with _lock:
         tenants = list(_tenants.items())
     ours: Set[Hashable] = model.identities() if tenants else set()
     for tenant, theirs in tenants:
         if ours & theirs.identities():
-            tenant._evict(successor)
+            tenant._evict(successor, once)
