@@ -1,19 +1,16 @@
 """Getting into a run: checking the location, founding, and claiming an id."""
 
-import dataclasses
 import math
 import secrets
 from collections.abc import Sequence
-from typing import Any
 
 import msgspec
 import numpy as np
 
 from gradientmail.algorithms import DiLoCo
 from gradientmail.algorithms.auto import Auto, choose
-from gradientmail.algorithms.diloco import spelled_out
 from gradientmail.algorithms.partitions import divide
-from gradientmail.errors import ConfigurationError, DivergedError, MailboxError, MismatchError
+from gradientmail.errors import ConfigurationError, DivergedError, MailboxError
 from gradientmail.limits import MAX_MANIFEST_BYTES, MAX_NOTE_BYTES, MAX_PARAMETERS, MAX_TENSORS
 from gradientmail.preflight import Reference, storage
 from gradientmail.protocol import keys
@@ -44,37 +41,6 @@ async def inspect(mailbox: PatientMailbox) -> Manifest | None:
             " Start a new run in an empty location."
         )
     return manifest
-
-
-def check_settings(setup: Setup, manifest: Manifest) -> None:
-    """Raise unless the settings that this node states are the run's."""
-    ours = {}
-    theirs = {**spelled_out(manifest.algorithm), "retention": manifest.retention}
-    if setup.algorithm is not None:
-        ours = _stated(setup.algorithm, manifest.algorithm)
-    if setup.options.retention is not None:
-        ours["retention"] = setup.options.retention
-    differing = [name for name in ours if ours[name] != theirs[name]]
-    # A default that merely follows from another setting is no difference of its own.
-    stated = [name for name in differing if getattr(setup.algorithm, name, name) is not None]
-    if differing:
-        lines = (f"{n} is {ours[n]!r} here and {theirs[n]!r} there" for n in stated or differing)
-        raise MismatchError(
-            f"The run in {setup.mailbox.url} has other settings: {'; '.join(lines)}. Leave"
-            " algorithm out to take the run's, or start a new run in another location."
-        )
-
-
-def _stated(algorithm: Auto | DiLoCo, run: DiLoCo) -> dict[str, Any]:
-    """All of a ``DiLoCo``'s settings, and only those that an ``Auto`` names."""
-    if isinstance(algorithm, DiLoCo):
-        return spelled_out(algorithm)
-    named = {name: value for name, value in algorithm.named.items() if value is not None}
-    settings = spelled_out(choose(algorithm, parameters=1))
-    # Naming None asks for a default that follows from other settings, or for none at all.
-    blank: dict[str, Any] = dict.fromkeys(algorithm.named.keys() - named.keys())
-    defaults = spelled_out(dataclasses.replace(run, **blank))
-    return {name: (settings if name in named else defaults)[name] for name in algorithm.named}
 
 
 async def probe(mailbox: PatientMailbox) -> None:

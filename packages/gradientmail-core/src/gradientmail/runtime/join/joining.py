@@ -8,7 +8,7 @@ from gradientmail.protocol.patience import PatientMailbox
 from gradientmail.protocol.replica import Replica
 from gradientmail.protocol.run import Run, no_run
 from gradientmail.runtime.host import Host
-from gradientmail.runtime.join import admission, vetting
+from gradientmail.runtime.join import admission, agreement, vetting
 from gradientmail.runtime.join.exactness import exact_backend
 from gradientmail.runtime.member import Member, Setup
 from gradientmail.runtime.node import Node
@@ -46,7 +46,7 @@ async def join(host: Host, setup: Setup, model: Model | None) -> Node:
 async def _check(host: Host, setup: Setup, model: Model | None, run: Run) -> None:
     if model is not None:
         model.check(run.manifest, run.mailbox.url)
-    admission.check_settings(setup, run.manifest)
+    await host.call(agreement.check_settings(setup, run))
     if model is not None:
         vetting.require_agreement(setup.preflight, run)
         if setup.preflight is not None:

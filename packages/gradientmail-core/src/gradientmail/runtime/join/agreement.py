@@ -1,0 +1,43 @@
+"""Whether the settings that a node states are the run's."""
+
+import dataclasses
+from typing import Any
+
+from gradientmail.algorithms import DiLoCo
+from gradientmail.algorithms.auto import Auto, choose
+from gradientmail.algorithms.diloco import spelled_out
+from gradientmail.errors import MismatchError
+from gradientmail.protocol.run import Run
+from gradientmail.runtime.member import Setup
+
+
+async def check_settings(setup: Setup, run: Run) -> None:
+    """Raise unless the settings that this node states are the run's."""
+    manifest = run.manifest
+    ours = {}
+    theirs = {**spelled_out(manifest.algorithm), "retention": manifest.retention}
+    if setup.algorithm is not None:
+        ours = _stated(setup.algorithm, manifest.algorithm)
+    if setup.options.retention is not None:
+        ours["retention"] = setup.options.retention
+    differing = [name for name in ours if ours[name] != theirs[name]]
+    # A default that merely follows from another setting is no difference of its own.
+    stated = [name for name in differing if getattr(setup.algorithm, name, name) is not None]
+    if differing:
+        lines = (f"{n} is {ours[n]!r} here and {theirs[n]!r} there" for n in stated or differing)
+        raise MismatchError(
+            f"The run in {setup.mailbox.url} has other settings: {'; '.join(lines)}. Leave"
+            " algorithm out to take the run's, or start a new run in another location."
+        )
+
+
+def _stated(algorithm: Auto | DiLoCo, run: DiLoCo) -> dict[str, Any]:
+    """All of a ``DiLoCo``'s settings, and only those that an ``Auto`` names."""
+    if isinstance(algorithm, DiLoCo):
+        return spelled_out(algorithm)
+    named = {name: value for name, value in algorithm.named.items() if value is not None}
+    settings = spelled_out(choose(algorithm, parameters=1))
+    # Naming None asks for a default that follows from other settings, or for none at all.
+    blank: dict[str, Any] = dict.fromkeys(algorithm.named.keys() - named.keys())
+    defaults = spelled_out(dataclasses.replace(run, **blank))
+    return {name: (settings if name in named else defaults)[name] for name in algorithm.named}
