@@ -12,9 +12,10 @@ from support.environment import CLOUD_PREFIXES
 @pytest.fixture(scope="session", autouse=True)
 def no_real_cloud():
     """Replace the developer's cloud settings, here and in subprocesses, by a port that refuses."""
+    prefixes = (*CLOUD_PREFIXES, "GRADIENTMAIL_")
     with socket.socket() as closed, pytest.MonkeyPatch.context() as patch:
         closed.bind(("127.0.0.1", 0))
-        for name in [name for name in os.environ if name.startswith(CLOUD_PREFIXES)]:
+        for name in [name for name in os.environ if name.startswith(prefixes)]:
             patch.delenv(name)
         _export(patch, loopback_environment(f"http://127.0.0.1:{closed.getsockname()[1]}"))
         for name in ("NO_PROXY", "no_proxy"):

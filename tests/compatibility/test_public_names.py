@@ -9,7 +9,11 @@ OURS = ("gradientmail", "gradientmail_mlx", "gradientmail_s3", "gradientmail_tor
 
 
 def test_every_pinned_name_is_still_there():
-    assert sorted(PINNED - SURFACE["surface"]()) == [], "released programs may use these"
+    found = SURFACE["surface"]()
+    # A parameter that has gained a default still takes what it took.
+    found |= {line.partition("=")[0] + ")" for line in found if "=" in line}
+
+    assert sorted(PINNED - found) == [], "released programs may use these"
 
 
 def test_whatever_is_exported_is_pinned():

@@ -27,9 +27,10 @@ class Session(Learner):
 
     Args:
         model: A torch or MLX module, a dict of NumPy arrays, or an ``Adapter``.
-        mailbox: A URL, a folder or a ``Mailbox``.
+        mailbox: A URL, a folder or a ``Mailbox``. The default is ``$GRADIENTMAIL_MAILBOX``.
         algorithm: ``Auto(...)`` or ``DiLoCo(...)``. Left out, it is the run's own, or ``DiLoCo()``.
         learner_id: This machine's name in the run. A restart under the same id takes over at once.
+            The default is ``$GRADIENTMAIL_LEARNER_ID``, or else a new name.
         on_event: Called with each ``gradientmail.events.Event``, mostly on a background thread.
             It should return quickly.
         backend: The array library for codecs and merges: ``numpy``, ``torch``, ``mlx`` or a
@@ -47,7 +48,7 @@ class Session(Learner):
         self,
         model: object,
         *,
-        mailbox: Location,
+        mailbox: Location | None = None,
         algorithm: Auto | DiLoCo | None = None,
         learner_id: str | None = None,
         on_event: Callable[[Event], None] | None = None,

@@ -182,3 +182,13 @@ def test_closing_has_a_deadline_and_the_model_keeps_its_work(mailbox):
         session.close()
 
     assert arrays["a"].tolist() == [2] * 4
+
+
+def test_the_environment_gives_the_mailbox_and_the_id_unless_they_are_passed(tmp_path, monkeypatch):
+    with pytest.raises(gm.errors.ConfigurationError, match="GRADIENTMAIL_MAILBOX"):
+        gm.Session(model())
+    monkeypatch.setenv("GRADIENTMAIL_MAILBOX", str(tmp_path / "set"))
+    monkeypatch.setenv("GRADIENTMAIL_LEARNER_ID", "set")
+    with gm.Session(model()), gm.Session(model(), mailbox=tmp_path / "passed", learner_id="passed"):
+        assert list(leases(tmp_path / "set")) == ["set"]
+        assert list(leases(tmp_path / "passed")) == ["passed"]

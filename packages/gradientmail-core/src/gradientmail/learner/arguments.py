@@ -1,6 +1,7 @@
 """From what a user typed to a checked ``Setup``."""
 
 import operator
+import os
 import secrets
 import socket
 from collections.abc import Callable
@@ -21,9 +22,12 @@ from gradientmail.preflight import Preflight
 from gradientmail.runtime.member import Setup
 from gradientmail.settings import Options, positive, whole, word
 
+MAILBOX_VARIABLE = "GRADIENTMAIL_MAILBOX"
+LEARNER_ID_VARIABLE = "GRADIENTMAIL_LEARNER_ID"
+
 
 def make_setup(
-    mailbox: Location,
+    mailbox: Location | None,
     algorithm: Auto | DiLoCo | None,
     learner_id: str | None,
     backend: Backend | str,
@@ -49,7 +53,7 @@ def make_setup(
         raise ConfigurationError(f"on_event must be a function of one event, not {on_event!r}.")
     chosen = backend if isinstance(backend, Backend) else _backend(word("backend", backend))
     return Setup(
-        mailbox=open_mailbox(mailbox),
+        mailbox=open_mailbox(_location(mailbox)),
         learner=_learner_id(learner_id),
         algorithm=algorithm,
         options=options or Options(),
@@ -87,6 +91,17 @@ def _backend(name: str) -> Backend:
             " out."
         ) from error
     return backend
+
+
+def _location(given: Location | None) -> Location:
+    if given is not None:
+        return given
+    if location := os.environ.get(MAILBOX_VARIABLE):
+        return location
+    raise ConfigurationError(
+        f"No mailbox is given. Pass mailbox=, set {MAILBOX_VARIABLE}, or start the script with"
+        " `gradientmail launch URL -- COMMAND`."
+    )
 
 
 def _learner_id(value: object) -> str:

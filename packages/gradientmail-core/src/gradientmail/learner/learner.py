@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import logging
+import os
 from collections.abc import Callable, Iterator
 from types import TracebackType
 from typing import Any, ClassVar, Self
@@ -15,7 +16,7 @@ from gradientmail.backends import Backend
 from gradientmail.errors import ConfigurationError, GradientMailError, StalledError
 from gradientmail.events import Event
 from gradientmail.learner import tenancy
-from gradientmail.learner.arguments import check_loss, make_setup, sample_count
+from gradientmail.learner.arguments import LEARNER_ID_VARIABLE, check_loss, make_setup, sample_count
 from gradientmail.learner.background import Background, drive
 from gradientmail.learner.signals import SignalGuard
 from gradientmail.limits import MAX_SAMPLES
@@ -41,7 +42,7 @@ class Learner:
         self,
         adapter: object,
         *,
-        mailbox: Location,
+        mailbox: Location | None = None,
         algorithm: Auto | DiLoCo | None = None,
         learner_id: str | None = None,
         on_event: Callable[[Event], None] | None = None,
@@ -57,6 +58,8 @@ class Learner:
             )
         self._on_weights_changed = on_weights_changed
         self._adapter = adapt(adapter)
+        if learner_id is None:
+            learner_id = os.environ.get(LEARNER_ID_VARIABLE) or None
         self._setup = make_setup(
             mailbox, algorithm, learner_id, backend, poll_interval, on_event, options, preflight
         )
