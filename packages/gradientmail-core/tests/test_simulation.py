@@ -20,6 +20,7 @@ from gradientmail.runtime import leaving
 from gradientmail.runtime.close import proposal
 from gradientmail.runtime.follow import keeper
 from gradientmail.runtime.train.corrections import Settlement
+from gradientmail.testing.simulation import bowl
 from gradientmail.testing.simulation.loop import SimulatedLoop
 from gradientmail.testing.simulation.scenario import simulate
 from support.worlds import World, simulated
@@ -207,6 +208,53 @@ async def test_a_deleted_newest_record_is_restored_and_not_written_anew():
     assert len(world.store.log) > 6
     assert any(isinstance(e, gm.events.DamageFound) for life in lives for e in life.events)
     await world.finish()
+
+
+@simulated
+async def test_a_closer_that_slept_in_mid_commit_withdraws_what_it_put_into_a_hole():
+    world = World()
+    sleeper, _ = world.start("sleeper"), world.start("awake")
+    await asyncio.sleep(5)
+    asleep = asyncio.Future()
+
+    def fall_asleep(kind, key):
+        if kind == "create" and key.startswith("log/") and not asleep.done():
+            sleeper.process.freeze()
+            asleep.set_result(key)
+
+    sleeper.link.faults = dataclasses.replace(sleeper.link.faults, uplink=1e6)
+    sleeper.link.on_request = fall_asleep
+    key = await asleep
+    await asyncio.sleep(20)
+    await world.store.harm(key, "deleted")
+    sleeper.process.thaw()
+    await asyncio.sleep(0.03)
+    assert world.store.strays == {key}
+
+    await asyncio.sleep(20)
+    await world.finish()
+    assert sleeper.closed
+
+
+@pytest.mark.parametrize(
+    ("settings", "paces"),
+    [
+        ({"codec": "topk", "merge": "sparse", "alignment": "blend"}, [0.1]),
+        ({"codec": "topk", "merge": "sparse"}, [0.1, 0.4, 0.4]),
+        ({"merge": "clipped"}, [0.1, 0.4, 0.4]),
+    ],
+    ids=str,
+)
+@simulated
+async def test_no_merge_or_alignment_wastes_the_fastest_learners_work(settings, paces):
+    world = World(bowls=True, fragments=1, **settings)
+    for number, pace in enumerate(paces):
+        world.start(f"node-{number}", step=pace)
+    await asyncio.sleep(110)
+    await world.finish()
+
+    fastest = world.lives[0]
+    assert bowl.error(fastest.bowls["bowl0000"]) < 1.5 * bowl.error_alone(fastest.steps)
 
 
 def test_wall_clocks_that_differ_and_jump_change_nothing():

@@ -66,4 +66,8 @@ def test_the_trimmed_mean_drops_both_ends(backend):
 
 
 def test_the_sparse_merge_averages_each_value_over_those_who_sent_it(backend):
-    assert merged(backend, SparseMean(), [[6, 2, 0], [0, 4, 0], [0, 0, 0]]) == [6, 3, 0]
+    assert merged(backend, SparseMean(), [[6, 2, 0], [0, 4, 0], [0, 0, 0]]) == pytest.approx(
+        [6, 3, 0]
+    )
+    unequal = merged(backend, SparseMean(), [[6, 2, 0], [0, 6, 8]], shares=[0.75, 0.25])
+    assert unequal == pytest.approx([6, 3, 8])

@@ -5,6 +5,9 @@ A learner keeps one ``Residual`` for each fragment::
     sent = encode(decay * residual + work)        # to_send, for each delta
     residual = decay * residual + work - sent     # after_commit, if a round merges it
 
+Where a commit leaves a share of ``work - sent`` in the learner's weights, as ``blend`` does, only
+the rest goes into the residual.
+
 The residual moves only on a commit, so a delta that expires or is damaged leaves no trace in it.
 A learner that leaves sends the residual too: see ``flush``.
 """
@@ -42,15 +45,15 @@ def to_send(residual: Residual, decay: float, work: Floats) -> Floats:
 
 
 def after_commit(
-    residual: Residual, decay: float, size: int, work: Blocks, sent: Blocks
+    residual: Residual, decay: float, size: int, work: Blocks, sent: Blocks, kept: float = 0.0
 ) -> Residual:
     """The next residual of ``size`` values. It takes over the memory of the one before."""
     values = np.zeros(size, np.float32) if residual.values is None else residual.values
     values *= np.float32(decay)
     for span, block in work:
-        values[span] += block
+        values[span] += block * np.float32(1 - kept)
     for span, block in sent:
-        values[span] -= block
+        values[span] -= block * np.float32(1 - kept)
     if not values.any():
         return Residual()
     return Residual(values, decay * residual.deltas + 1)

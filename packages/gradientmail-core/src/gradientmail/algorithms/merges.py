@@ -24,6 +24,7 @@ class MergeInputs:
         momentum: The first array of the outer optimizer's state for the tensor, flat and read-only,
             if there is one yet.
         parting: Whether all the deltas are the last of learners that are leaving.
+        steps: The steps in each delta, if they are known.
     """
 
     shares: Sequence[float]
@@ -32,6 +33,7 @@ class MergeInputs:
     shape: tuple[int, ...] = ()
     momentum: Floats | None = None
     parting: bool = False
+    steps: Sequence[int] = ()
 
 
 @dataclass(frozen=True)
@@ -41,10 +43,13 @@ class Merge(ABC):
     Attributes:
         name: The name that the merge is registered under.
         weighted: False if it ignores ``shares``. Records then list equal weights.
+        dilutes: False if a small share can leave a delta's values whole. A stale delta is then
+            shortened, instead of losing weight.
     """
 
     name: ClassVar[str]
     weighted: ClassVar[bool] = True
+    dilutes: ClassVar[bool] = True
 
     @abstractmethod
     def combine(
@@ -101,37 +106,41 @@ class RadialDirectional(Merge):
 
 @dataclass(frozen=True)
 class ClippedMean(Merge):
-    """The weighted mean, after shortening each delta to at most the median norm, per tensor."""
+    """The weighted mean, after shortening each delta to at most the median norm, per tensor.
+
+    A slow device's short delta says little of how long a fast one's should be. So the norm of a
+    delta with under half as many steps is scaled up by the steps before it is compared.
+    """
 
     name = "clipped"
 
     def combine(
         self, xp: Namespace, deltas: Sequence[Array], inputs: MergeInputs
     ) -> Sequence[Array]:
-        limit = statistics.median_low(inputs.norms)
-        factors = [
-            share * (limit / length if length > limit else 1.0) for share, length in _pairs(inputs)
-        ]
+        factors = []
+        for position, (share, length) in enumerate(_pairs(inputs)):
+            limit = statistics.median_low(_comparable_norms(inputs, position))
+            factors.append(share * (limit / length if length > limit else 1.0))
         return [_weighted_sum(deltas, factors)]
 
 
 @dataclass(frozen=True)
 class SparseMean(Merge):
-    """At each coordinate, the mean of the deltas that are not zero there.
+    """At each coordinate, the weighted mean of the deltas that are not zero there.
 
     A sparse codec such as ``topk`` leaves most values out. The plain mean takes them for zeros,
     which shrinks the step as learners are added.
     """
 
     name = "sparse"
-    weighted = False
+    dilutes = False
 
     def combine(
         self, xp: Namespace, deltas: Sequence[Array], inputs: MergeInputs
     ) -> Sequence[Array]:
-        ones = [1.0] * len(deltas)
-        senders = _weighted_sum([xp.astype(delta != 0, xp.float32) for delta in deltas], ones)
-        return [_weighted_sum(deltas, ones) / xp.clip(senders, min=1.0)]
+        sent = [xp.astype(delta != 0, xp.float32) for delta in deltas]
+        senders = xp.clip(_weighted_sum(sent, inputs.shares), min=min(inputs.shares))
+        return [_weighted_sum(deltas, inputs.shares) / senders]
 
 
 @dataclass(frozen=True)
@@ -166,6 +175,14 @@ class Median(Merge):
 
 def _pairs(inputs: MergeInputs) -> list[tuple[float, float]]:
     return list(zip(inputs.shares, inputs.norms, strict=True))
+
+
+def _comparable_norms(inputs: MergeInputs, position: int) -> list[float]:
+    norms = list(inputs.norms)
+    for other, steps in enumerate(inputs.steps):
+        if 0 < 2 * steps < inputs.steps[position]:
+            norms[other] *= inputs.steps[position] / steps
+    return norms
 
 
 def _weighted_sum(deltas: Sequence[Array], factors: Sequence[float]) -> Array:

@@ -108,10 +108,10 @@ def plan_round(
         whole = pull > 0.5 and spent <= _NEGLIGIBLE and not all(delta.parting for delta in deltas)
     if whole:
         pull = 1.0
-    if any(stale) and settings.merger.weighted:
+    if any(stale) and settings.merger.weighted and settings.merger.dilutes:
         weights = _discounted(weights, stale, pull)
     elif any(stale):
-        # Such a merge ignores weights, so the stale deltas themselves are shortened.
+        # A small weight would not hold them back, so the stale deltas themselves are shortened.
         most = max(delta.worth for delta, weight in zip(deltas, weights, strict=True) if weight)
         scales = [scale * delta.worth / most for delta, scale in zip(deltas, scales, strict=True)]
     return RoundPlan(

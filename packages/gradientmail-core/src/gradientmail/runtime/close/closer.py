@@ -185,9 +185,7 @@ class Closer:
         ).record
         if proposal.payload:
             log.keep_update(proposal.payload)
-        stored, won = await self._run.commit(record)
-        log.accept(stored)
-        if won:
+        if await log.commit(record):
             self._keeper.consider(record.fragment, record.version)
             await self._run.mailbox.delete(proposal.litter)
         elif record.update:

@@ -142,8 +142,9 @@ class Merger:
             momentum = self._momentum[piece.span]
             momentum.flags.writeable = False
         scaled = [norm * scale for norm, scale in zip(norms, self._scales, strict=True)]
+        steps = [contribution.header.steps for contribution in self._contributions]
         return MergeInputs(
-            self._shares, scaled, piece.embedding, piece.shape, momentum, self._parting
+            self._shares, scaled, piece.embedding, piece.shape, momentum, self._parting, steps
         )
 
     def _add_segment(

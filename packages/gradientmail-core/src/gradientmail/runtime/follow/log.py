@@ -1,5 +1,7 @@
 """The records that this node has read, and what they say of the run."""
 
+import asyncio
+import math
 from collections.abc import Callable
 
 from gradientmail.algorithms import DiLoCo
@@ -21,6 +23,8 @@ Listener = Callable[[RoundRecord], None]
 
 # A backlog of replays must not pile up the updates that this node made.
 _OWN_UPDATES = 2
+# A record of this node's own is trusted as it is, if its create took no longer than this.
+_PROMPT_SECONDS = 2.0
 
 
 class Log(History):
@@ -44,6 +48,8 @@ class Log(History):
         self._witnesses: list[Listener] = []
         self._own_updates: dict[int, Payload] = {}
         self._outliers = Outliers()
+        self._proposed_at: dict[int, float] = {}
+        self._confirming = asyncio.Lock()
         self._window = 64 + 4 * member.run.fragments
         self._clock_offset = -member.clock.now()
 
@@ -104,7 +110,7 @@ class Log(History):
 
     async def advance_to(self, round: int) -> None:
         """Take in the record after the head, which is known to be decided."""
-        self.accept(await self._insist(round))
+        await self.take(await self._insist(round))
 
     async def catch_up(self) -> None:
         """Read the records that exist now, or only the last of them if they are many."""
@@ -114,10 +120,42 @@ class Log(History):
             await self._jump(head)
         else:
             for stored in await each(self._insist, range(known + 1, head + 1), 8):
-                self.accept(stored)
+                await self.take(stored)
 
-    def accept(self, stored: StoredRecord) -> None:
+    async def commit(self, record: RoundRecord) -> bool:
+        """Try to make this the record after the head, and take in whichever is. True if it won."""
+        self._proposed_at = {record.round: self._clock.now()}
+        stored, won = await self._run.commit(record)
+        await self.take(stored)
+        standing = self.recent.get(record.round, stored)
+        return won and standing.data == stored.data
+
+    async def take(self, stored: StoredRecord) -> None:
         """Take in the record after the head. Any other is ignored."""
+        round = stored.record.round
+        under_way = self._clock.now() - self._proposed_at.get(round, math.inf)
+        own = stored.record.closer == self._member.learner
+        if own and under_way > _PROMPT_SECONDS:
+            async with self._confirming:
+                if round == self.head + 1:
+                    self._accept(await self._confirmed(stored))
+        else:
+            self._accept(stored)
+
+    async def _confirmed(self, own: StoredRecord) -> StoredRecord:
+        """A create that was long under way may have taken the place of a deleted record.
+
+        The next record shows that. This node then withdraws its own, and asks for the true one.
+        """
+        round = own.record.round
+        if not await self._run.decided(round + 1):
+            return own
+        if (await self.insist(round + 1)).previous == own.record.checksum:
+            return own
+        await self._run.mailbox.delete([keys.record(round)])
+        return await self._insist(round)
+
+    def _accept(self, stored: StoredRecord) -> None:
         member = self._member
         record = stored.record
         round = record.round

@@ -56,7 +56,7 @@ class RecordPoller:
             await self._log.advance_to(round)
             return True
         if stored is not None:
-            self._log.accept(stored)
+            await self._log.take(stored)
         return stored is not None
 
     async def _overtaken_while_waiting(self, round: int) -> bool:

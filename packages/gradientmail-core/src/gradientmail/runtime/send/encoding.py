@@ -69,14 +69,18 @@ def encode(
     return header, payload, work
 
 
-def residual_after(residual: feedback.Residual, work: Payload, sent: Payload) -> feedback.Residual:
+def residual_after(
+    residual: feedback.Residual, work: Payload, sent: Payload, kept: float
+) -> feedback.Residual:
     """The residual once a round has merged ``sent``, which was encoded from ``work``."""
 
     def decoded(payload: Payload) -> feedback.Blocks:
         return ((span, block) for _, span, block in payload.blocks(NumpyBackend()))
 
     decay = codec_named(sent.codec).feedback
-    return feedback.after_commit(residual, decay, sent.layout.size, decoded(work), decoded(sent))
+    return feedback.after_commit(
+        residual, decay, sent.layout.size, decoded(work), decoded(sent), kept
+    )
 
 
 def _checked_norms(draft: Draft) -> tuple[float, ...]:

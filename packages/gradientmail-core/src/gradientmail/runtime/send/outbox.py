@@ -190,12 +190,14 @@ class Outbox:
         if delta.header.parting:
             self._residuals[fragment] = Residual()
             return Settlement(record.round, committed=True, keep=0.0)
+        algorithm = self._log.algorithm
         if delta.work is not delta.payload:
+            kept = algorithm.blend if algorithm.alignment == "blend" else 0.0
             self._residuals[fragment] = await asyncio.to_thread(
-                residual_after, self._residuals[fragment], delta.work, delta.payload
+                residual_after, self._residuals[fragment], delta.work, delta.payload, kept
             )
         late = record.round > delta.key.round
-        settlement = Settlement.listed(record, self._log.algorithm, delta.work, late)
+        settlement = Settlement.listed(record, algorithm, delta.work, late)
         return dataclasses.replace(settlement, empty_before=self._empty_rounds_before(record))
 
     def _empty_rounds_before(self, record: RoundRecord) -> int:

@@ -31,6 +31,8 @@ class Audit:
     def findings(self) -> Iterator[str]:
         """Every violation."""
         yield from self._store.violations
+        for key in sorted(self._store.strays):
+            yield f"two histories: {key} was written twice, differently"
         for fragment in range(self._job.algorithm.fragments):
             records = self._store.records(fragment)
             yield from self._count_steps(fragment, records)
@@ -122,9 +124,20 @@ class Audit:
                 if error > bowl.RISE * gain * least + bowl.SLACK:
                     yield f"the model got worse: round {record.round}, {least:.2f} to {error:.2f}"
                 least = min(least, error)
-        alone = bowl.error_alone(max(fresh.values(), default=0))
+        kept = [
+            fresh[life.machine.name, life.incarnation] * self._share_kept(life, fragment)
+            for life in self._lives
+        ]
+        alone = bowl.error_alone(int(max(kept)))
         if len(records) in versions and error > bowl.BEHIND * alone:
             yield f"the model is worse than one learner's: {error:.3f} against {alone:.3f}"
+
+    def _share_kept(self, life: Life, fragment: int) -> float:
+        """Records count in full the steps of which ``blend`` drops a part, by design."""
+        algorithm = self._job.algorithm
+        if algorithm.alignment != "blend" or not life.steps:
+            return 1.0
+        return 1 - (1 - algorithm.blend) * life.overlapped[fragment] / life.steps
 
     def _versions(self, fragment: int, kind: str) -> dict[int, Floats]:
         """The fragment's ``tensor`` or its ``bowl``, in each version that a node held."""

@@ -58,6 +58,7 @@ class Life:
 
     Attributes:
         number: Its coordinate in every tensor.
+        overlapped: By fragment, its steps that were taken while a delta was under way.
         hung: While set, its training loop makes no call.
         leaving: Once set, it closes after the current step.
         closed: Whether it has closed cleanly.
@@ -79,6 +80,7 @@ class Life:
         self.error: GradientMailError | None = None
         self.events: list[Event] = []
         self.steps = 0
+        self.overlapped = [0] * job.algorithm.fragments
         self.hung = self.leaving = self.closed = self.killed = False
         self.on_replica: Callable[[Replica], None] = lambda replica: None
         self._setup = Setup(
@@ -153,6 +155,8 @@ class Life:
                 continue
             self._step()
             self.steps += 1
+            for fragment in range(len(self.overlapped)):
+                self.overlapped[fragment] += node.deltas.busy(fragment)
             if trainer.count(self.machine.samples, None):
                 await trainer.sync()
                 for replica in node.replicas.held.values():

@@ -20,6 +20,8 @@ class WatchedStore(MemoryMailbox):
         log: Each round's first record.
         written: When each object that no node has deleted was first written.
         damaged: The keys that the simulation has ever harmed.
+        strays: The records that took the place of one that the simulation deleted. No node can
+            recall a create that is under way, but its closer must withdraw it.
         violations: What went wrong.
         trace: A hash of every write and its time, to show that a seed replays exactly.
     """
@@ -30,6 +32,7 @@ class WatchedStore(MemoryMailbox):
         self.log: list[RoundRecord] = []
         self.written: dict[str, float] = {}
         self.damaged: set[str] = set()
+        self.strays: set[str] = set()
         self.violations: list[str] = []
         self.trace = xxhash.xxh3_64()
 
@@ -45,7 +48,9 @@ class WatchedStore(MemoryMailbox):
     async def delete(self, keys: Sequence[str]) -> None:
         await super().delete(keys)
         for key in keys:
-            if self.written.pop(key, None) is not None and (reason := self._needed(key)):
+            if key in self.strays:
+                self.strays.remove(key)
+            elif self.written.pop(key, None) is not None and (reason := self._needed(key)):
                 self.violations.append(f"{key} was deleted, but {reason}")
 
     async def harm(self, key: str, how: str, where: float = 0.5) -> None:
@@ -87,7 +92,11 @@ class WatchedStore(MemoryMailbox):
                 self.log.append(record)
             elif record.round > len(self.log):
                 self.violations.append(f"{key} was written before its predecessor")
-            elif record != self.log[record.round]:
+            elif record == self.log[record.round]:
+                self.strays.discard(key)
+            elif key in self.damaged:
+                self.strays.add(key)
+            else:
                 self.violations.append(f"two histories: {key} was written twice, differently")
 
     def _needed(self, key: str) -> str | None:
