@@ -4,17 +4,21 @@ from gradientmail import errors, events
 from gradientmail.algorithms import DiLoCo, RadialDirectional, WeightedMean
 from gradientmail.algorithms.auto import Auto
 from gradientmail.errors import GradientMailError
+from gradientmail.following import follow
 from gradientmail.learner import Learner
+from gradientmail.learner.commit import Commit
 from gradientmail.loading import load
 from gradientmail.mailbox import Mailbox, open_mailbox
 from gradientmail.protocol import Exchange, RoundRecord
 from gradientmail.protocol.state import Progress
 from gradientmail.serving import serve
 from gradientmail.session import Session
-from gradientmail.settings import Options, Retention
+from gradientmail.settings import Budget, Options, Retention
 
 __all__ = [
     "Auto",
+    "Budget",
+    "Commit",
     "DiLoCo",
     "Exchange",
     "GradientMailError",
@@ -29,6 +33,7 @@ __all__ = [
     "WeightedMean",
     "errors",
     "events",
+    "follow",
     "load",
     "open_mailbox",
     "serve",

@@ -58,3 +58,11 @@ class SupersededError(GradientMailError):
 
 class StalledError(GradientMailError):
     """The run did not commit within a deadline."""
+
+
+class FinishedError(GradientMailError):
+    """The run was stopped or has spent its budget, and the loop went on for another cycle."""
+
+
+class EvictedError(GradientMailError):
+    """This learner's id is barred from the run."""

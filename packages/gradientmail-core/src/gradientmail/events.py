@@ -63,6 +63,16 @@ class PeerLeft(Event):
 
 
 @dataclass(frozen=True)
+class RunSteered(Event):
+    """A round's record stopped or resumed the run, changed settings, or evicted a learner."""
+
+    round: int
+    change: str
+    level = logging.WARNING
+    _sentence = "Round {round} {change}."
+
+
+@dataclass(frozen=True)
 class DeltaSent(Event):
     """One of this learner's deltas is in the mailbox."""
 

@@ -9,7 +9,7 @@ from gradientmail.events import Event
 from gradientmail.learner import Learner
 from gradientmail.mailbox import Location
 from gradientmail.preflight import Preflight
-from gradientmail.settings import Options
+from gradientmail.settings import Budget, Options
 
 
 class Session(Learner):
@@ -40,6 +40,8 @@ class Session(Learner):
         preflight: A loss and gradients that the founder records, and joiners must reproduce.
         on_weights_changed: Called on your thread whenever the run's weights have been written to
             the model. An optimizer with its own copy of them needs this to take the change.
+        budget: The work of all learners together, after which ``finished`` is true. Left out, it
+            is the run's own, if it has one.
     """
 
     _may_close_rounds = True
@@ -57,6 +59,7 @@ class Session(Learner):
         options: Options | None = None,
         preflight: Preflight | None = None,
         on_weights_changed: Callable[[], object] | None = None,
+        budget: Budget | None = None,
     ) -> None:
         super().__init__(
             model,
@@ -69,5 +72,6 @@ class Session(Learner):
             options=options,
             preflight=preflight,
             on_weights_changed=on_weights_changed,
+            budget=budget,
         )
         self.start()

@@ -45,6 +45,34 @@ def _real(value: Any) -> bool:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Budget:
+    """How much work a run is to do, over all of its learners. It ends at the first limit reached.
+
+    Attributes:
+        steps: Calls of ``step()``.
+        samples: The samples that they report.
+    """
+
+    steps: int | None = None
+    samples: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.steps is None and self.samples is None:
+            raise ConfigurationError("A Budget needs steps or samples, as in Budget(steps=1000).")
+        for name in ("steps", "samples"):
+            if (limit := getattr(self, name)) is not None:
+                object.__setattr__(self, name, whole(f"The budget's {name}", limit, 1, 2**62))
+
+    def __str__(self) -> str:
+        return " or ".join(f"{limit:,} {name}" for name, limit in vars(self).items() if limit)
+
+
+def share_of(budget: Budget, steps: float, samples: float) -> float:
+    """How much of a budget this work uses up. It passes 1 for more than the budget."""
+    return max(steps / (budget.steps or math.inf), samples / (budget.samples or math.inf))
+
+
+@dataclass(frozen=True, kw_only=True)
 class Retention:
     """What a run keeps besides its two newest keyframes a fragment. The founder fixes it.
 

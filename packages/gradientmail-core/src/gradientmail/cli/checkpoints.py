@@ -1,7 +1,6 @@
 """``gradientmail checkpoints``, ``pin``, ``unpin``, ``fork`` and ``gc``."""
 
 import contextlib
-import json
 from datetime import UTC, datetime
 from typing import Annotated
 
@@ -11,7 +10,6 @@ from gradientmail import inspection
 from gradientmail.cli import terminal
 from gradientmail.cli.terminal import AsJson, Round, Url
 from gradientmail.display import counted, size
-from gradientmail.errors import ConfigurationError
 
 Name = Annotated[str, typer.Argument(metavar="NAME", help="The checkpoint's name.")]
 
@@ -60,6 +58,9 @@ def fork(
     drop_preflight: Annotated[
         bool, typer.Option("--drop-preflight", help="Admit learners without the run's preflight.")
     ] = False,
+    keep_progress: Annotated[
+        bool, typer.Option("--keep-progress", help="Go on with the step count and the work queues.")
+    ] = False,
     as_json: AsJson = False,
 ) -> None:
     """Start a new run from a round of another: to roll back, or to change settings."""
@@ -68,9 +69,10 @@ def fork(
             url,
             new_url,
             round=terminal.chosen(round),
-            settings=dict(map(_setting, settings or ())),
+            settings=dict(map(terminal.setting, settings or ())),
             keep_momentum=not reset_momentum,
             keep_preflight=not drop_preflight,
+            keep_progress=keep_progress,
             on_progress=bar,
         )
     if as_json:
@@ -79,6 +81,7 @@ def fork(
     return terminal.say(
         f"Forked round {new.round} into {new.url}, {momentum}.",
         *(f"  {name}: {old} -> {now}" for name, (old, now) in new.changed.items()),
+        _progress(new),
         *(["Learners must pass the same preflight."] if new.preflight_kept else []),
         "Point the learners there. Those that leave `algorithm` out take its settings.",
     )
@@ -102,16 +105,14 @@ def gc(
     )
 
 
-def _setting(text: str) -> tuple[str, object]:
-    name, equals, value = (part.strip() for part in text.partition("="))
-    if not equals:
-        raise ConfigurationError(f"--set takes NAME=VALUE, such as codec=int8, not {text!r}.")
-    name = name.lower().replace("-", "_")
-    with contextlib.suppress(ValueError):
-        return name, None if value.lower() == "none" else json.loads(value)
-    with contextlib.suppress(ValueError):
-        return name, float(value)
-    return name, value
+def _progress(new: inspection.Fork) -> str:
+    if new.progress_kept:
+        units = f", and {counted(new.units_done, 'unit')} of data done" if new.units_done else ""
+        return f"It goes on from step {new.steps:,}{units}."
+    return (
+        f"Its count of steps starts at 0, not at {new.steps:,}, so schedules, the budget and work"
+        " queues start again. --keep-progress carries them over."
+    )
 
 
 def _when(seconds: float) -> str:

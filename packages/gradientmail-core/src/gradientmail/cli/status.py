@@ -17,7 +17,13 @@ from gradientmail.cli.terminal import AsJson, Url, plain
 from gradientmail.display import counted, duration, size
 from gradientmail.inspection import LearnerStatus, Status, tables
 
-_STYLES = {"training": "green", "serving": "green", "idle": "yellow", "silent": "red"}
+_STYLES = {
+    "training": "green",
+    "serving": "green",
+    "idle": "yellow",
+    "silent": "red",
+    "evicted": "red",
+}
 
 
 def status(url: Url, as_json: AsJson = False) -> None:
@@ -78,6 +84,7 @@ def _parts(found: Status) -> Iterator[RenderableType]:
     state = plain(found.state, _STYLES.get(found.state, ""))
     yield Text.assemble(plain(found.url, "bold"), "  ", state, quiet)
     yield plain(tables.summary(found), "dim")
+    yield from map(plain, tables.steering(found))
     figures = tables.figures(found)
     yield ""
     yield terminal.table(list(figures), [[plain(one, "bold") for one in figures.values()]], 99)
@@ -85,6 +92,9 @@ def _parts(found: Status) -> Iterator[RenderableType]:
     if found.warnings:
         yield ""
         yield from (plain(f"! {warning}", "yellow") for warning in found.warnings)
+    if found.metrics:
+        yield ""
+        yield terminal.table(tables.METRIC_COLUMNS, map(tables.metric_cells, found.metrics))
     if found.learners:
         yield ""
         yield terminal.table(tables.COLUMNS, map(_row, found.learners), left=3)

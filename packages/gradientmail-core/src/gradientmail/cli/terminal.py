@@ -13,6 +13,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from gradientmail.display import as_text
+from gradientmail.errors import ConfigurationError
 from gradientmail.protocol.checkpoints import round_from
 
 Url: TypeAlias = Annotated[str, typer.Argument(metavar="URL", help="The run's mailbox.")]
@@ -28,6 +29,19 @@ Round: TypeAlias = Annotated[
 def chosen(round: str | None) -> int | str | None:
     """The value of ``--round``."""
     return None if round is None else round_from(round)
+
+
+def setting(text: str) -> tuple[str, object]:
+    """A name and a value, from ``NAME=VALUE``."""
+    name, equals, value = (part.strip() for part in text.partition("="))
+    if not equals:
+        raise ConfigurationError(f"A setting is NAME=VALUE, such as codec=int8, not {text!r}.")
+    name = name.lower().replace("-", "_")
+    with contextlib.suppress(ValueError):
+        return name, None if value.lower() == "none" else json.loads(value)
+    with contextlib.suppress(ValueError):
+        return name, float(value)
+    return name, value
 
 
 def say(*lines: str) -> None:

@@ -24,7 +24,8 @@ class WorkQueue:
 
     Asking for the next unit says that every step on the last one has been reported. It is done
     once those steps are committed, and is handed out again if its learner is gone before that.
-    The loop ends when all units are done, by anyone. Like ``step()``, it may change the model.
+    The loop ends when all units are done, by anyone, or the run is finished. Like ``step()``, it
+    may change the model.
 
     Args:
         session: The learner that trains on the units.

@@ -66,14 +66,19 @@ class Feeder:
         self._trainer.add_farewell(self._settle)
 
     async def take(self) -> Portion | None:
-        """The unit to train on, the same until ``finish``. None once every unit is done."""
+        """The unit to train on, the same until ``finish``. None once every unit is done.
+
+        It is None in a run that is finished, too.
+        """
         trainer = self._trainer
         self._wanted = True
         trainer.host.post(self._tasks.notify)
-        await trainer.rest(lambda: self._ready or self._starved)
+        await trainer.rest(lambda: self._ready or self._starved or trainer.finish.reached)
         # No further step may come to commit this learner's units, and the others wait for them.
-        await trainer.rest(lambda: self._ready or self._finished, flush=True)
-        if not self._ready:
+        await trainer.rest(
+            lambda: self._ready or self._finished or trainer.finish.reached, flush=True
+        )
+        if not self._ready or trainer.finish.reached:
             return None
         portion = self._ready[0]
         if portion.began is None:

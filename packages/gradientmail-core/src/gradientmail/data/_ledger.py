@@ -1,8 +1,9 @@
 """A work queue's objects in the mailbox. A ticket is one unit in one epoch.
 
 ``claims/TICKET.ATTEMPT`` is create-once and decides who trains the ticket. ``done/TICKET`` says
-that its steps are committed. Both stay. ``held/TICKET.ATTEMPT.HOLDER`` is written before the claim
-and deleted after the ticket is done or passed on, so one short listing shows all unfinished work.
+that its steps are committed, and holds a round by which they were. Both stay.
+``held/TICKET.ATTEMPT.HOLDER`` is written before the claim and deleted after the ticket is done or
+passed on, so one short listing shows all unfinished work.
 """
 
 import re
@@ -96,7 +97,7 @@ class Ledger:
 
     async def complete(self, hold: Hold) -> None:
         """Record that the ticket's steps are committed."""
-        await self._run.mailbox.put(self._done(hold.ticket), b"")
+        await self._run.mailbox.put(self._done(hold.ticket), b"%d" % self._node.log.head)
         await self._delete(hold)
         self._ours.discard(hold)
 
@@ -155,7 +156,17 @@ class Ledger:
         await self._run.mailbox.delete([f"{self._prefix}{hold}"])
 
     def _claim(self, ticket: int, attempt: int) -> str:
-        return f"{self._prefix}claims/{ticket:012d}.{attempt}.json"
+        return claim_key(self._prefix, ticket, attempt)
 
     def _done(self, ticket: int) -> str:
-        return f"{self._prefix}done/{ticket:012d}"
+        return done_key(self._prefix, ticket)
+
+
+def claim_key(queue: str, ticket: int, attempt: int) -> str:
+    """Where an attempt at a ticket is decided, under the prefix of its queue."""
+    return f"{queue}claims/{ticket:012d}.{attempt}.json"
+
+
+def done_key(queue: str, ticket: int) -> str:
+    """Where a ticket is marked as done."""
+    return f"{queue}done/{ticket:012d}"

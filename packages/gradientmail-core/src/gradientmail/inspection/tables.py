@@ -1,10 +1,12 @@
 """A status as words and cells, the same in the terminal and on the page."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from gradientmail.display import counted, duration, percent, size
 from gradientmail.inspection._looking.learners import LearnerStatus
+from gradientmail.inspection._looking.metrics import MetricStatus
 from gradientmail.inspection._looking.status import Status
+from gradientmail.protocol.orders import shown
 
 COLUMNS = (
     "learner",
@@ -17,6 +19,7 @@ COLUMNS = (
     "weight",
     "loss",
 )
+METRIC_COLUMNS = ("metric", "newest", "at round", "best", "at round")
 
 
 def summary(status: Status) -> str:
@@ -27,12 +30,28 @@ def summary(status: Status) -> str:
     )
 
 
+def steering(status: Status) -> Iterator[str]:
+    """Sentences on the budget, and on what orders have made of the run."""
+    if status.finished == "stopped":
+        yield "The run was stopped. `gradientmail resume` lets it go on."
+    if status.budget and status.finished == "spent":
+        yield f"The budget of {status.budget} is spent."
+    elif status.budget:
+        yield f"{percent(status.share_done or 0.0)} of the budget of {status.budget} is done."
+    if changed := [name for name in status.changed if name in status.settings]:
+        values = (f"{name} {shown(status.settings[name])}" for name in changed)
+        yield f"Changed since the start: {', '.join(values)}."
+    if status.evicted:
+        yield f"Evicted: {', '.join(map(repr, status.evicted))}."
+
+
 def figures(status: Status) -> dict[str, str]:
     """The headline figures, by label."""
     stored = size(sum(status.storage.values()))
     return {
         "rounds": f"{status.rounds:,}",
         "samples": f"{status.samples:,}",
+        "samples/s": _known(status.samples_per_second, _rate),
         "loss": _known(status.loss, "{:.4g}".format),
         "steps a sync": _known(status.effective_sync_every, "{:,.0f}".format),
         "time a sync": _known(status.cycle_seconds, duration),
@@ -55,6 +74,21 @@ def cells(learner: LearnerStatus) -> tuple[str, ...]:
         _known(learner.weight_share, percent),
         _known(learner.loss, "{:.4g}".format),
     )
+
+
+def metric_cells(metric: MetricStatus) -> tuple[str, ...]:
+    """One metric, under ``METRIC_COLUMNS``."""
+    return (
+        metric.name,
+        "not finite" if metric.value is None else f"{metric.value:.5g}",
+        str(metric.round),
+        _known(metric.best_value, "{:.5g}".format),
+        _known(metric.best_round, str),
+    )
+
+
+def _rate(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
 
 def _known(value: float | None, show: Callable[[float], str]) -> str:

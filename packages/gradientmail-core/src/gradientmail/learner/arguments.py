@@ -20,7 +20,7 @@ from gradientmail.limits import MAX_ID_BYTES, MAX_SAMPLES
 from gradientmail.mailbox import Location, open_mailbox
 from gradientmail.preflight import Preflight
 from gradientmail.runtime.member import Setup
-from gradientmail.settings import Options, positive, whole, word
+from gradientmail.settings import Budget, Options, positive, whole, word
 
 MAILBOX_VARIABLE = "GRADIENTMAIL_MAILBOX"
 LEARNER_ID_VARIABLE = "GRADIENTMAIL_LEARNER_ID"
@@ -35,6 +35,7 @@ def make_setup(
     on_event: Callable[[Event], None] | None,
     options: Options | None,
     preflight: Preflight | None = None,
+    budget: Budget | None = None,
 ) -> Setup:
     """Check every argument before anything is read or written."""
     if not isinstance(algorithm, Auto | DiLoCo | None):
@@ -43,6 +44,10 @@ def make_setup(
         )
     if not isinstance(options, Options | None):
         raise ConfigurationError(f"options must be gm.Options(...), not {options!r}.")
+    if not isinstance(budget, Budget | None):
+        raise ConfigurationError(
+            f"budget must be gm.Budget(steps=...) or gm.Budget(samples=...), not {budget!r}."
+        )
     if algorithm is not None:
         require_storable(choose(algorithm, parameters=1))
     if not isinstance(preflight, Preflight | None):
@@ -53,9 +58,10 @@ def make_setup(
         raise ConfigurationError(f"on_event must be a function of one event, not {on_event!r}.")
     chosen = backend if isinstance(backend, Backend) else _backend(word("backend", backend))
     return Setup(
-        mailbox=open_mailbox(_location(mailbox)),
+        mailbox=open_mailbox(location(mailbox)),
         learner=_learner_id(learner_id),
         algorithm=algorithm,
+        budget=budget,
         options=options or Options(),
         poll_interval=None if poll_interval is None else positive("poll_interval", poll_interval),
         on_event=on_event,
@@ -93,11 +99,12 @@ def _backend(name: str) -> Backend:
     return backend
 
 
-def _location(given: Location | None) -> Location:
+def location(given: Location | None) -> Location:
+    """The mailbox that was given, or else the one in the environment."""
     if given is not None:
         return given
-    if location := os.environ.get(MAILBOX_VARIABLE):
-        return location
+    if url := os.environ.get(MAILBOX_VARIABLE):
+        return url
     raise ConfigurationError(
         f"No mailbox is given. Pass mailbox=, set {MAILBOX_VARIABLE}, or start the script with"
         " `gradientmail launch URL -- COMMAND`."

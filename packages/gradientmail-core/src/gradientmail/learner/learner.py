@@ -5,29 +5,54 @@ import dataclasses
 import functools
 import logging
 import os
+import threading
 from collections.abc import Callable, Iterator
 from types import TracebackType
 from typing import Any, ClassVar, Self
+
+import xxhash
 
 from gradientmail.adapters import adapt
 from gradientmail.algorithms import DiLoCo
 from gradientmail.algorithms.auto import Auto
 from gradientmail.backends import Backend
-from gradientmail.errors import ConfigurationError, GradientMailError, StalledError
+from gradientmail.errors import ConfigurationError, FinishedError, GradientMailError, StalledError
 from gradientmail.events import Event
 from gradientmail.learner import tenancy
 from gradientmail.learner.arguments import LEARNER_ID_VARIABLE, check_loss, make_setup, sample_count
 from gradientmail.learner.background import Background, drive
+from gradientmail.learner.commit import Commit, StoredCommit
 from gradientmail.learner.signals import SignalGuard
 from gradientmail.limits import MAX_SAMPLES
 from gradientmail.mailbox import Location
 from gradientmail.preflight import Preflight
 from gradientmail.protocol.state import Progress
 from gradientmail.runtime import leaving
+from gradientmail.runtime.follow.replicas import round_held
 from gradientmail.runtime.join.joining import join
 from gradientmail.runtime.train.model import Model
 from gradientmail.runtime.train.trainer import Trainer
-from gradientmail.settings import Options, positive, whole
+from gradientmail.settings import Budget, Options, positive, whole
+
+
+@dataclasses.dataclass(frozen=True)
+class _Outlook:
+    """What a learner last knew of its run.
+
+    Attributes:
+        changed: The settings in force, if an order has changed any.
+    """
+
+    progress: Progress = dataclasses.field(default_factory=Progress)
+    finished: bool = False
+    share_done: float = 0.0
+    changed: DiLoCo | None = None
+
+    @classmethod
+    def of(cls, trainer: Trainer) -> Self:
+        state = trainer.node.log.state
+        changed = state.algorithm if state.steering.settings else None
+        return cls(state.progress, trainer.finish.reached, trainer.finish.share_done(), changed)
 
 
 class Learner:
@@ -51,6 +76,7 @@ class Learner:
         options: Options | None = None,
         preflight: Preflight | None = None,
         on_weights_changed: Callable[[], object] | None = None,
+        budget: Budget | None = None,
     ) -> None:
         if on_weights_changed is not None and not callable(on_weights_changed):
             raise ConfigurationError(
@@ -61,14 +87,25 @@ class Learner:
         if learner_id is None:
             learner_id = os.environ.get(LEARNER_ID_VARIABLE) or None
         self._setup = make_setup(
-            mailbox, algorithm, learner_id, backend, poll_interval, on_event, options, preflight
+            mailbox,
+            algorithm,
+            learner_id,
+            backend,
+            poll_interval,
+            on_event,
+            options,
+            preflight,
+            budget,
         )
         if not self._may_close_rounds:
             options = dataclasses.replace(self._setup.options, closes_rounds=False)
             self._setup = dataclasses.replace(self._setup, options=options)
         self._signals = SignalGuard()
         self._trainer: Trainer | None = None
-        self._progress = Progress()
+        # These stand in for the trainer inside committed(), and after closing.
+        self._outlook = _Outlook()
+        self._last_commit: Commit | None = None
+        self._thread = threading.get_ident()
         self._evaluating = False
         self._unavailable = "has not started. Call start() first"
 
@@ -80,6 +117,8 @@ class Learner:
     @property
     def algorithm(self) -> DiLoCo:
         """The run's settings."""
+        if changed := self._look().changed:
+            return changed
         if isinstance(self._setup.algorithm, DiLoCo):
             return self._setup.algorithm
         return self._joined().node.log.algorithm
@@ -87,7 +126,28 @@ class Learner:
     @property
     def progress(self) -> Progress:
         """The rounds, steps and samples that the run has committed, as far as this node knows."""
-        return self._trainer.node.log.state.progress if self._trainer else self._progress
+        return self._trainer.node.log.state.progress if self._trainer else self._outlook.progress
+
+    @property
+    def finished(self) -> bool:
+        """Whether the run was stopped, or has spent its budget. End the loop then, and close."""
+        return self._trainer.finish.reached if self._trainer else self._outlook.finished
+
+    @property
+    def share_done(self) -> float:
+        """How much of the budget all learners have used, from 0 to 1, for a schedule.
+
+        It includes an estimate of the work that is not committed yet, so it may step back a little.
+        Without a budget it is 0.
+        """
+        return self._trainer.finish.share_done() if self._trainer else self._outlook.share_done
+
+    @property
+    def seed(self) -> int:
+        """A number below 2**31 to shuffle the data with. Each learner and restart gets its own."""
+        if not hasattr(self, "_seed"):
+            self._joined()
+        return self._seed
 
     def start(self) -> None:
         """Join the run, or found it, and copy its newest commit into the model."""
@@ -109,7 +169,10 @@ class Learner:
             raise
         if not isinstance(self._setup.algorithm, DiLoCo):
             self._setup = dataclasses.replace(self._setup, algorithm=node.log.algorithm)
+        identity = f"{node.member.run.manifest.run} {self.learner_id} {node.member.incarnation}"
+        self._seed: int = xxhash.xxh3_64_intdigest(identity.encode()) % 2**31
         self._trainer = trainer
+        self._last_commit = None
         tenancy.move_in(self, model)
 
     def step(self, samples: int = 1, loss: Any = None) -> None:
@@ -127,6 +190,7 @@ class Learner:
         if self._signals.terminated:
             self._signals.exit_if_terminated()
         if trainer.count(samples, loss):
+            self._thread = threading.get_ident()
             drive(self._joined().sync())
 
     @property
@@ -156,20 +220,39 @@ class Learner:
             )
 
     @contextlib.contextmanager
-    def committed(self) -> Iterator[None]:
-        """Inside the block the model holds the committed weights, to evaluate or save them."""
+    def committed(self) -> Iterator[Commit]:
+        """Inside the block the model holds the committed weights, to evaluate or save them.
+
+        ::
+
+            with session.committed() as commit:
+                commit.report({"loss": evaluate(model)}, lowest="loss")
+
+        After ``close()`` it leaves the model alone, and gives the commit that was copied into it.
+        """
+        if self._trainer is None and self._last_commit is not None:
+            yield self._last_commit
+            return
         trainer = self._joined()
+        node = trainer.node
+        replicas = drive(trainer.host.call(node.replicas.level()))
+        run = node.member.run
+        commit = StoredCommit(run, round_held(run, replicas), self.learner_id, replicas)
         self._trainer, self._unavailable = None, "is inside a committed() block"
-        self._progress = trainer.node.log.state.progress
+        self._outlook = _Outlook.of(trainer)
         self._evaluating = True
         try:
-            with trainer.committed():
-                yield
+            with trainer.holding(replicas):
+                yield commit
         finally:
+            commit.release()
             self._trainer, self._evaluating = trainer, False
 
     def close(self) -> None:
-        """Commit the remaining work, copy the newest commit into the model, and leave the run."""
+        """Commit the remaining work, copy the newest commit into the model, and leave the run.
+
+        In a run that is ``finished``, this waits for the others' last work, so that all end alike.
+        """
         self._end(self._setup.options.close_timeout)
 
     def hurry(self) -> bool:
@@ -179,7 +262,7 @@ class Learner:
             False if the last work could not be committed.
         """
         try:
-            self._end(self._setup.options.signal_timeout)
+            self._end(self._setup.options.signal_timeout, hurried=True)
         except GradientMailError as failure:
             _warn_of_lost_work(failure)
             return False
@@ -205,7 +288,7 @@ class Learner:
     ) -> None:
         """Close, in haste after Ctrl-C or SIGTERM. After any other error, publish nothing."""
         try:
-            if error is None:
+            if error is None or isinstance(error, FinishedError):
                 self.close()
             elif self._signals.caused(error):
                 self.hurry()
@@ -222,6 +305,9 @@ class Learner:
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.learner_id!r} of {self._setup.mailbox.url}>"
+
+    def _look(self) -> "_Outlook":
+        return _Outlook.of(self._trainer) if self._trainer else self._outlook
 
     def _joined(self) -> Trainer:
         if self._trainer is None:
@@ -253,7 +339,7 @@ class Learner:
             lost,
         )
 
-    def _end(self, timeout: float | None) -> None:
+    def _end(self, timeout: float | None, hurried: bool = False) -> None:
         if self._evaluating:
             raise ConfigurationError("Leave the committed() block before closing.")
         if self._trainer is None or self._background.inherited:
@@ -261,17 +347,22 @@ class Learner:
         trainer, self._trainer = self._joined(), None
         tenancy.move_out(self)
         self._unavailable = "is closed. Make a new Session to join again"
-        hurry = functools.partial(
-            leaving.give_up_after, trainer, self._setup.options.signal_timeout
-        )
+        hurry = functools.partial(leaving.hurry, trainer)
         try:
             with self._signals.closing(hurry):
                 if timeout is None:
                     drive(leaving.abandon(trainer))
                 else:
-                    drive(leaving.leave(trainer, timeout))
+                    if hurried:
+                        hurry()
+                    drive(leaving.leave(trainer, timeout, exempt=tenancy.on_this_thread()))
+                    anchors = [account.anchor for account in trainer.accounts]
+                    run = trainer.node.member.run
+                    self._last_commit = StoredCommit(
+                        run, round_held(run, anchors), self.learner_id, ()
+                    )
         finally:
-            self._progress = trainer.node.log.state.progress
+            self._outlook = _Outlook.of(trainer)
             self._background.stop()
 
 

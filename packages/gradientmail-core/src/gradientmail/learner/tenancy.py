@@ -11,6 +11,12 @@ from gradientmail.runtime.train.model import Model
 class Tenant(Protocol):
     """A session, as this module needs it."""
 
+    @property
+    def learner_id(self) -> str: ...
+
+    @property
+    def _thread(self) -> int: ...
+
     def _evict(self, successor: str, once: bool) -> None: ...
 
 
@@ -28,6 +34,12 @@ def move_out(tenant: Tenant) -> None:
     """Note that it has ended."""
     with _lock:
         _tenants.pop(tenant, None)
+
+
+def on_this_thread() -> set[str]:
+    """The ids of the sessions that this thread trains. None of them can close while it waits."""
+    with _lock:
+        return {tenant.learner_id for tenant in _tenants if tenant._thread == threading.get_ident()}
 
 
 def evict(model: Model, successor: str, once: bool = False) -> None:

@@ -3,9 +3,14 @@
 import re
 from dataclasses import dataclass
 
-from gradientmail.errors import CorruptObjectError, MissingObjectError, RunNotFoundError
-from gradientmail.protocol import keys
-from gradientmail.protocol.floors import furthest_floor
+from gradientmail.errors import (
+    ConfigurationError,
+    CorruptObjectError,
+    MissingObjectError,
+    RunNotFoundError,
+)
+from gradientmail.protocol import keys, scores
+from gradientmail.protocol.floors import GENERATIONS, furthest_floor
 from gradientmail.protocol.history import History
 from gradientmail.protocol.replica import Replica
 from gradientmail.protocol.run import Run
@@ -44,7 +49,10 @@ async def resolve(run: Run, round: int | str, head: int) -> int:
     """A committed round, from its number or a checkpoint's name. -1 is the start of the run."""
     if isinstance(round, str):
         named = [kept for kept in await checkpoints(run, head) if kept.name]
-        if found := [kept.round for kept in named if kept.name == round]:
+        found = [kept.round for kept in named if kept.name == round]
+        if len(found) != 1 and round.startswith(scores.BEST):
+            found = await _best(run, round) or found
+        if found:
             return found[0]
         has = f"It has {_listing(named)}" if named else "It has none with a name"
         raise RunNotFoundError(f"The run in {run.mailbox.url} has no checkpoint {round!r}. {has}.")
@@ -79,6 +87,30 @@ async def replica_at(run: Run, fragment: int, round: int) -> Replica:
         f"Round {round} of {run.mailbox.url} has been swept. Use one of the rounds {first} to"
         f" {head}{f', or a checkpoint: {_listing(kept)}' if kept else ''}."
     )
+
+
+async def at_risk(run: Run, fragment: int, round: int) -> bool:
+    """Whether a sweep that read the pins before this round's may have deleted what it needs.
+
+    Such a sweep has listed what it deletes, so it would spare a keyframe that is uploaded now.
+    """
+    version = run.version_at(fragment, round)
+    newer = {theta.version for theta in await run.keyframes(fragment) if theta.version > version}
+    return len(newer) >= GENERATIONS
+
+
+async def _best(run: Run, name: str) -> list[int]:
+    """A better round is pinned before the last one is let go, so the reports have the last word."""
+    _, report = await scores.newest(run)
+    rounds = {scores.pin_name(metric): best.round for metric, best in report.best.items()}
+    if name != scores.BEST:
+        return [rounds[name]] if name in rounds else []
+    if len(rounds) > 1:
+        raise ConfigurationError(
+            f"The run in {run.mailbox.url} keeps a best round by several metrics. Name one of"
+            f" {', '.join(map(repr, sorted(rounds)))}."
+        )
+    return list(rounds.values())
 
 
 def _listing(found: list[Checkpoint]) -> str:

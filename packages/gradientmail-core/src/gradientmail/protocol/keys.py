@@ -6,6 +6,9 @@ from typing import Literal, Self, TypeAlias, cast
 
 MANIFEST = "manifest.json"
 BOARD = "board/"
+DEPARTURES = "left/"
+METRICS = "metrics/"
+ORDERS = "orders/"
 PINS = "pins/"
 PREFLIGHT = "preflight/"
 PROBES = "probes/"
@@ -60,6 +63,21 @@ def incarnations(learner: str) -> str:
 def incarnation(learner: str, number: int) -> str:
     """The claim of one process to an id."""
     return f"{incarnations(learner)}{number:012d}.json"
+
+
+def departure(learner: str, number: int) -> str:
+    """The empty object that says that a process closed with all of its work committed."""
+    return f"{DEPARTURES}{number:012d}.{escape(learner)}"
+
+
+def order(number: int) -> str:
+    """An order that steers the run. They count from 1."""
+    return f"{ORDERS}{number:012d}.json"
+
+
+def metrics(number: int) -> str:
+    """Some metrics that were attached to a round. They count from 1."""
+    return f"{METRICS}{number:012d}.json"
 
 
 def update(fragment: int, round: int, closer: str, incarnation: int) -> str:

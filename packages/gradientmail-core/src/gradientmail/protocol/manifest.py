@@ -1,5 +1,6 @@
 """The manifest: what a run is. It is created once, after the first keyframes."""
 
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -10,10 +11,10 @@ from gradientmail.errors import ConfigurationError, CorruptObjectError, MissingP
 from gradientmail.limits import MAX_FRAGMENTS, MAX_PARAMETERS, MAX_TENSORS
 from gradientmail.mailbox import Data
 from gradientmail.protocol import keys
-from gradientmail.protocol.records import Digest
+from gradientmail.protocol.records import Count, Digest
 from gradientmail.protocol.sealing import Document, unseal
 from gradientmail.serialization import ParameterSpec, Region, Schema
-from gradientmail.settings import Retention
+from gradientmail.settings import Budget, Retention
 
 FORMAT = 1
 PART_SIZE = 1 << 20
@@ -22,7 +23,8 @@ PART_SIZE = 1 << 20
 # node must obey, its settings name that feature under REQUIRES. A node refuses a run that needs
 # more than its FEATURES. The first release refuses the key itself, as an unknown setting.
 REQUIRES = "requires"
-FEATURES: frozenset[str] = frozenset()
+STEERING = "steering"
+FEATURES = frozenset({STEERING})
 
 
 class Manifest(Document, frozen=True, kw_only=True):
@@ -38,6 +40,9 @@ class Manifest(Document, frozen=True, kw_only=True):
         part_size: The most trainable values in one part of a payload. A multiple of 4,096.
         exact_size: Regions of at most this many values bypass the codec.
         preflight: The checksum of the reference that learners must reproduce, if there is one.
+        budget: The work after which the run is finished.
+        steps: The steps that the run counts as done from its start, as a fork may.
+        samples: Their samples.
         time: The founder's wall clock, for display only.
     """
 
@@ -54,24 +59,14 @@ class Manifest(Document, frozen=True, kw_only=True):
     part_size: Annotated[int, Meta(ge=4096, le=1 << 26, multiple_of=4096)]
     exact_size: int = 256
     preflight: Digest | None = None
+    budget: Budget | None = None
+    steps: Count = 0
+    samples: Count = 0
 
     @property
     def algorithm(self) -> DiLoCo:
-        """The run's settings. This needs the plugins that they name."""
-        settings = dict(self.settings)
-        try:
-            if lacking := sorted(set(settings.pop(REQUIRES, ())) - FEATURES):
-                raise MissingPluginError(
-                    f"The run needs features that this release lacks: {lacking}. Upgrade"
-                    " gradientmail-core."
-                )
-            return DiLoCo.from_dict(settings)
-        except (KeyError, TypeError, ValueError) as error:
-            # The manifest passed its checksum, so these are the settings that its founder wrote.
-            raise MissingPluginError(
-                f"The run has a setting that this release cannot use ({error}). Upgrade"
-                " gradientmail-core and its plugins."
-            ) from None
+        """The settings that the run was founded with. This needs the plugins that they name."""
+        return stored_algorithm(self.settings)
 
     @property
     def schema(self) -> Schema:
@@ -82,6 +77,34 @@ class Manifest(Document, frozen=True, kw_only=True):
     def plan(self) -> tuple[tuple[str, ...], ...]:
         """The names in each fragment. A range of a tensor's rows reads ``name[start:stop]``."""
         return tuple(tuple(map(str, regions)) for regions in self.regions)
+
+
+def settings_to_store(algorithm: DiLoCo) -> dict[str, Any]:
+    """The settings in a new run's manifest."""
+    return {**algorithm.to_dict(), REQUIRES: [STEERING]}
+
+
+def stored_algorithm(stored: Mapping[str, Any]) -> DiLoCo:
+    """The inverse of ``settings_to_store``, for what any release has stored."""
+    settings = dict(stored)
+    try:
+        if lacking := sorted(set(settings.pop(REQUIRES, ())) - FEATURES):
+            raise MissingPluginError(
+                f"The run needs features that this release lacks: {lacking}. Upgrade"
+                " gradientmail-core."
+            )
+        return DiLoCo.from_dict(settings)
+    except (KeyError, TypeError, ValueError) as error:
+        # They passed a checksum, so these are the settings that somebody wrote.
+        raise MissingPluginError(
+            f"The run has a setting that this release cannot use ({error}). Upgrade"
+            " gradientmail-core and its plugins."
+        ) from None
+
+
+def steerable(manifest: Manifest) -> bool:
+    """Whether every node that can join the run obeys orders."""
+    return STEERING in manifest.settings.get(REQUIRES, ())
 
 
 class _Versioned(msgspec.Struct):

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Annotated, Literal, TypeAlias
+from typing import Annotated, Any, Literal, TypeAlias
 
 from msgspec import Meta, Struct
 
@@ -38,6 +38,7 @@ class DeltaHeader(Struct, frozen=True, kw_only=True):
         cohort: How many learners were training as it left. Only the first release reads this.
         basis: The version on which the middle one of its steps was taken. The first release does
             not say.
+        taken: The steps that its process had taken in all. The first release does not say.
         absolute: The payload holds the weights themselves, which a lone leaver commits exactly.
     """
 
@@ -49,6 +50,7 @@ class DeltaHeader(Struct, frozen=True, kw_only=True):
     parting: bool = False
     cohort: Annotated[int, Meta(ge=1)] = 1
     basis: Count | None = None
+    taken: Count | None = None
     absolute: bool = False
     pace: Pace = Pace()
 
@@ -69,6 +71,7 @@ class Participant(_Listed, frozen=True, kw_only=True):
 
     Attributes:
         steps: The steps whose work it holds.
+        taken: The steps that its process had taken in all, if it said.
         tokens: The samples that those steps reported.
         weight: Its weight in the merge, relative to the other participants', after any discount.
         scale: What it was multiplied by before the merge.
@@ -79,6 +82,7 @@ class Participant(_Listed, frozen=True, kw_only=True):
     """
 
     steps: Count
+    taken: Count | None = None
     tokens: Count
     weight: Amount
     scale: Amount = 1.0
@@ -138,6 +142,24 @@ class Version:
         return keys.keyframe(self.fragment, self.version, self.digest)
 
 
+class Steering(Struct, frozen=True, kw_only=True):
+    """What all orders so far have made of a run. Each record repeats it.
+
+    Attributes:
+        order: The number of the newest of them.
+        round: The first round whose record held it. It is in force for the rounds after that one.
+        settings: The values that replace the manifest's, with ``budget_steps`` and
+            ``budget_samples`` for its budget.
+        evicted: The ids that are barred from the run.
+    """
+
+    order: Count = 0
+    round: int = -1
+    settings: dict[str, Any] = {}
+    evicted: tuple[str, ...] = ()
+    stopped: bool = False
+
+
 class RoundRecord(Document, frozen=True, kw_only=True):
     """One entry of the log.
 
@@ -150,6 +172,7 @@ class RoundRecord(Document, frozen=True, kw_only=True):
         scale: The recent norm of a healthy delta of this fragment, per step.
         steps: The steps committed to this fragment so far, over all learners.
         samples: Their samples.
+        steering: None until the run is first steered.
         seconds: How long the closer needed, from seeing the round open until it was ready.
         elapsed: Seconds for which the run has been going, kept by the closers' monotonic clocks.
         time: The closer's wall clock, for display only.
@@ -169,6 +192,7 @@ class RoundRecord(Document, frozen=True, kw_only=True):
     scale: Amount = 0.0
     steps: Count = 0
     samples: Count = 0
+    steering: Steering | None = None
     seconds: Amount = 0.0
     elapsed: Amount = 0.0
     time: float = 0.0

@@ -80,14 +80,14 @@ class Run:
         """The fragment's first round after ``head``."""
         return self.round_of(fragment, self.version_at(fragment, head) + 1)
 
-    async def note(self, key: str, kind: type[D]) -> D | None:
-        """A small document: a marker, a lease or a claim."""
-        data = await self.mailbox.get(key, MAX_NOTE_BYTES)
+    async def note(self, key: str, kind: type[D], limit: int = MAX_NOTE_BYTES) -> D | None:
+        """A small document, such as a marker, a lease or a claim."""
+        data = await self.mailbox.get(key, limit)
         return None if data is None else unseal(key, data, kind)
 
-    async def decide(self, key: str, document: D) -> D:
+    async def decide(self, key: str, document: D, limit: int = MAX_NOTE_BYTES) -> D:
         """Try to create a small document, and return the one that holds the key."""
-        stored = await self.mailbox.decide(key, seal(key, document)[1], MAX_NOTE_BYTES)
+        stored = await self.mailbox.decide(key, seal(key, document)[1], limit)
         return unseal(key, stored, type(document))
 
     async def record(self, round: int) -> StoredRecord | None:
@@ -106,8 +106,12 @@ class Run:
 
     async def decided(self, round: int) -> bool:
         """Whether the store holds a record of the round, sound or not."""
+        return await self.holds(keys.record(round))
+
+    async def holds(self, key: str) -> bool:
+        """Whether the store holds a document, sound or not."""
         try:
-            return await self.mailbox.get(keys.record(round), MAX_RECORD_BYTES) is not None
+            return await self.mailbox.get(key, MAX_RECORD_BYTES) is not None
         except CorruptObjectError:
             return True
 

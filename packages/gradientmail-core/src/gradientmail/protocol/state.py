@@ -5,8 +5,10 @@ from dataclasses import dataclass
 from typing import Self
 
 from gradientmail.algorithms import DiLoCo
-from gradientmail.protocol.manifest import Manifest
-from gradientmail.protocol.records import RoundRecord
+from gradientmail.protocol.manifest import Manifest, stored_algorithm
+from gradientmail.protocol.orders import budget_under, settings_under
+from gradientmail.protocol.records import RoundRecord, Steering
+from gradientmail.settings import Budget, share_of
 
 
 @dataclass(frozen=True)
@@ -27,14 +29,18 @@ class RunState:
 
     Attributes:
         algorithm: The settings in force.
+        budget: The budget in force.
         in_flight: How many rounds may be open at once.
         head: The newest round that is decided, or -1.
     """
 
+    manifest: Manifest
     algorithm: DiLoCo
+    budget: Budget | None
     in_flight: int
+    progress: Progress
     head: int = -1
-    progress: Progress = Progress()
+    steering: Steering = dataclasses.field(default_factory=Steering)
 
     @classmethod
     def founded(cls, manifest: Manifest) -> Self:
@@ -42,7 +48,16 @@ class RunState:
         algorithm = manifest.algorithm
         # A model with few tensors has fewer fragments than the settings ask for.
         fragments = len(manifest.regions)
-        return cls(algorithm, min(algorithm.in_flight or fragments, fragments))
+        in_flight = min(algorithm.in_flight or fragments, fragments)
+        progress = Progress(0, manifest.steps, manifest.samples)
+        return cls(manifest, algorithm, manifest.budget, in_flight, progress)
+
+    @property
+    def finished(self) -> bool:
+        """Whether the run was stopped, or has committed all of its budget."""
+        if self.steering.stopped or self.budget is None:
+            return self.steering.stopped
+        return share_of(self.budget, self.progress.steps, self.progress.samples) >= 1
 
     def apply(self, record: RoundRecord) -> Self:
         """The state after one more record."""
@@ -50,4 +65,16 @@ class RunState:
         # Every step reaches every fragment in the end, so the fragment that is furthest counts.
         steps = max(self.progress.steps, record.steps)
         samples = max(self.progress.samples, record.samples)
-        return dataclasses.replace(self, head=head, progress=Progress(head + 1, steps, samples))
+        state = dataclasses.replace(self, head=head, progress=Progress(head + 1, steps, samples))
+        if record.steering is None or record.steering.order <= self.steering.order:
+            return state
+        return dataclasses.replace(
+            state,
+            steering=record.steering,
+            algorithm=stored_algorithm(settings_under(self.manifest, record.steering)),
+            budget=budget_under(self.manifest, record.steering),
+        )
+
+    def merges_like(self, other: "RunState") -> bool:
+        """Whether a round that was merged under one of the two states is valid under the other."""
+        return (self.algorithm, self.steering.evicted) == (other.algorithm, other.steering.evicted)

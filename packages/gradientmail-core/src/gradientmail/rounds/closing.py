@@ -23,6 +23,7 @@ class _Standing:
     on_time: bool = False
     newcomer: bool = True
     seen: int = 0
+    batch: float = 0.0
 
 
 class Standings:
@@ -45,7 +46,8 @@ class Standings:
             standing.absences += 1
             standing.on_time, standing.seen = False, record.round
         for name, entry in present.items():
-            self._known[name] = _Standing(entry.pace, 0, not entry.late, False, record.round)
+            batch = entry.tokens / entry.steps if entry.steps else self.batch(name)
+            self._known[name] = _Standing(entry.pace, 0, not entry.late, False, record.round, batch)
         # A choked link lets its lease lapse now and then, which must not wipe its slate.
         self._known = {n: s for n, s in self._known.items() if s.seen > record.round - _MEMORY}
         paces = [self._known[name].pace for name in training | present.keys()]
@@ -56,6 +58,14 @@ class Standings:
             upload=_median(pace.upload for pace in paces),
             lag=_median(lag for lag in lags if lag <= limit),
         )
+
+    def pace(self, learner: str) -> Pace:
+        """What the learner last said of its pace. Any thread may ask."""
+        return self._known.get(learner, _Standing()).pace
+
+    def batch(self, learner: str) -> float:
+        """Its samples per step, or 0 if they are not known. Any thread may ask."""
+        return self._known.get(learner, _Standing()).batch
 
     def punctual(self, learner: str, grace: float) -> bool:
         """Whether waiting for this learner is likely to be rewarded.

@@ -13,7 +13,7 @@ class Pacing:
     """Takes in measurements, and answers how long to wait. All times are in seconds.
 
     Args:
-        sync_every: The steps in a cycle.
+        sync_every: Gives the steps in a cycle.
         fragments: The rounds in a cycle.
         step_seconds: Gives the time of one of this node's steps.
         poll_interval: A fixed time between polls. None polls when something is expected.
@@ -25,7 +25,7 @@ class Pacing:
     def __init__(
         self,
         roster: Roster,
-        sync_every: int,
+        sync_every: Callable[[], int],
         fragments: int,
         step_seconds: Callable[[], float],
         poll_interval: float | None,
@@ -76,7 +76,7 @@ class Pacing:
 
     def expected_gap(self) -> float:
         """The time between rounds, from this node's own pace until some have been seen."""
-        return self._gap.value or self._step_seconds() * (self._sync_every / self._fragments)
+        return self._gap.value or self._step_seconds() * (self._sync_every() / self._fragments)
 
     def grace(self) -> float:
         """How long a round with its quorum waits for the others."""

@@ -60,6 +60,15 @@ class Roster:
             if key.has_stepped and self._watches[key].renewed and not self.quiet(name)
         }
 
+    def unfinished(self) -> set[str]:
+        """The learners that may have work to come. One that idles counts if it ever stepped."""
+        return {
+            name
+            for name, key in self.members.items()
+            if key.state in ("training", "leaving")
+            or (key.state == "idle" and key.revision % 2 == 0)
+        }
+
     def doubtful(self) -> set[str]:
         """The learners that have taken steps, and of which a renewal will tell if they live."""
         return {

@@ -19,6 +19,7 @@ class Draft:
         buffers: Those that differ from the anchor's.
         loss: Gives the latest loss, which may mean waiting for the device.
         basis: The version on which the middle one of its steps was taken.
+        taken: The steps that the learner has taken in all.
         wanted_at: Since when a round has been waiting for it, with no earlier delta in the way.
     """
 
@@ -30,6 +31,7 @@ class Draft:
     samples: int
     loss: Callable[[], float] | None
     basis: int
+    taken: int
     wanted_at: float
     parting: bool
 

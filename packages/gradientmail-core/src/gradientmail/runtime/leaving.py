@@ -4,7 +4,8 @@
    ``leaving``, so no quorum waits for it.
 2. The training thread sends each fragment that has work left as a parting delta.
 3. The background opens a round for each, which nobody follows, and closes it without a quorum.
-4. The model takes the newest commit, and the node drops its lease.
+4. In a run that is finished, it waits for the last work of the others, so that all end alike.
+5. The model takes the newest commit, and the node drops its lease.
 
 What a round makes of parting deltas is decided in ``algorithms.policy``.
 """
@@ -23,12 +24,16 @@ from gradientmail.runtime.train.trainer import Trainer
 _logger = logging.getLogger("gradientmail")
 
 
-async def leave(trainer: Trainer, timeout: float) -> None:
-    """Commit the remaining work, copy the newest commit into the model, and stop the node."""
+async def leave(trainer: Trainer, timeout: float, exempt: Set[str] = frozenset()) -> None:
+    """Commit the remaining work, copy the newest commit into the model, and stop the node.
+
+    Args:
+        exempt: The learners that cannot close while this one waits.
+    """
     node = trainer.node
-    give_up_after(trainer, timeout)
+    _give_up_after(trainer, timeout)
     try:
-        await _Flush(trainer).run()
+        await _Flush(trainer, timeout / 2, exempt).run()
         await trainer.align()
         for farewell in trainer.farewells:
             await trainer.host.call(node.tasks.guarded(farewell()))
@@ -46,7 +51,13 @@ async def abandon(trainer: Trainer) -> None:
     await trainer.host.call(trainer.node.stop())
 
 
-def give_up_after(trainer: Trainer, seconds: float) -> None:
+def hurry(trainer: Trainer) -> None:
+    """From now on, leave within ``signal_timeout`` and wait for no other learner."""
+    trainer.host.post(trainer.node.presence.hurry)
+    _give_up_after(trainer, trainer.node.member.options.signal_timeout)
+
+
+def _give_up_after(trainer: Trainer, seconds: float) -> None:
     """Set a deadline for leaving, which ends every wait. The earliest one counts."""
     node = trainer.node
 
@@ -60,8 +71,10 @@ def give_up_after(trainer: Trainer, seconds: float) -> None:
 class _Flush:
     """The training thread's part: it sends parting deltas until every fragment is committed."""
 
-    def __init__(self, trainer: Trainer) -> None:
+    def __init__(self, trainer: Trainer, patience: float, exempt: Set[str]) -> None:
         self._trainer = trainer
+        self._waits_until = trainer.node.member.clock.now() + patience
+        self._exempt = exempt
         self._node = trainer.node
         self._fragments = trainer.node.member.run.fragments
         # The fragments whose work is not all committed yet.
@@ -77,7 +90,21 @@ class _Flush:
             trainer.host.post(self._node.tasks.notify)
             await trainer.attend(None)
             self._exchange()
+        if trainer.finish.reached:
+            await self._attend_during(self._await_the_others)
         await self._attend_during(rounds.finish)
+
+    async def _await_the_others(self) -> None:
+        node = self._node
+        if (seconds := self._waits_until - node.member.clock.now()) <= 0:
+            return
+        waiting = node.presence.outlast_learners(self._exempt, seconds)
+        if awaited := await node.tasks.unless(lambda: node.presence.hurried, waiting):
+            _logger.warning(
+                "%s had not closed after %.0f s. The run's last model may differ from this node's.",
+                ", ".join(map(repr, sorted(awaited))),
+                seconds,
+            )
 
     def _exchange(self) -> None:
         self._trainer.exchange(self._send_parting)

@@ -8,14 +8,15 @@ from gradientmail.algorithms import DiLoCo
 from gradientmail.algorithms.auto import Auto
 from gradientmail.backends import Backend, NumpyBackend
 from gradientmail.clock import Clock, MonotonicClock
-from gradientmail.errors import SupersededError
+from gradientmail.errors import EvictedError, SupersededError
 from gradientmail.events import Event
 from gradientmail.mailbox import Mailbox
 from gradientmail.preflight import Preflight
 from gradientmail.protocol.manifest import PART_SIZE
+from gradientmail.protocol.records import Steering
 from gradientmail.protocol.run import Run
 from gradientmail.runtime.train.corrections import Specs
-from gradientmail.settings import Options
+from gradientmail.settings import Budget, Options
 
 _logger = logging.getLogger("gradientmail")
 
@@ -26,6 +27,7 @@ class Setup:
 
     Attributes:
         algorithm: None takes the run's.
+        budget: None takes the run's, if it has one.
         poll_interval: None polls when something is expected.
         part_size: For the manifest, should this node found the run.
     """
@@ -33,6 +35,7 @@ class Setup:
     mailbox: Mailbox
     learner: str
     algorithm: Auto | DiLoCo | None = None
+    budget: Budget | None = None
     options: Options = field(default_factory=Options)
     poll_interval: float | None = None
     on_event: Callable[[Event], None] | None = None
@@ -74,9 +77,22 @@ class Member:
     backend: Backend
     exact_backend: Backend
 
+    def replaying_backend(self, steering: Steering) -> Backend:
+        """``exact_backend`` was checked for the founder's codec and momentum, and for no others."""
+        if steering.settings.keys() & {"codec", "outer_momentum"}:
+            return NumpyBackend()
+        return self.exact_backend
+
     def superseded(self) -> SupersededError:
         """The error for a node whose id has been taken over."""
         return SupersededError(
             f"Another process joined {self.run.mailbox.url} as {self.learner!r}, and takes this"
             " one's place. Give each live process its own learner_id."
+        )
+
+    def evicted(self) -> EvictedError:
+        """The error for a node whose id is barred."""
+        return EvictedError(
+            f"{self.learner!r} is evicted from {self.run.mailbox.url}, and its work is not merged."
+            " `gradientmail evict URL ID --undo` lets it join again."
         )

@@ -35,9 +35,9 @@ class Node:
         self.room = room = Room(run.layouts)
         self.roster = roster = Roster()
         self.log = log = Log(member, tasks)
-        pacing = Pacing(
+        self.pacing = pacing = Pacing(
             roster,
-            log.algorithm.sync_every,
+            lambda: log.algorithm.sync_every,
             run.fragments,
             lambda: odometer.step_seconds,
             poll_interval,
@@ -73,8 +73,11 @@ class Node:
         return await self.tasks.guarded(self.presence.wait_for(learners, timeout))
 
     async def stop(self, tidy: bool = False) -> None:
-        """Drop the lease and end every task. If ``tidy``, keyframes and sweeps finish first."""
-        await self.presence.stop()
+        """Drop the lease and end every task. If ``tidy``, its work is all committed.
+
+        Keyframes and sweeps then finish first.
+        """
+        await self.presence.stop(tidy)
         await self.tasks.until(
             lambda: not tidy or self.tasks.error or (self._keeper.idle and self.closer.idle)
         )

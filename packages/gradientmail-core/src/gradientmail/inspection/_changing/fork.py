@@ -17,6 +17,7 @@ from gradientmail.algorithms import DiLoCo
 from gradientmail.algorithms.diloco import require_storable, spelled_out
 from gradientmail.algorithms.partitions import divide
 from gradientmail.codecs import codec_named
+from gradientmail.data._carrying import carry_queues
 from gradientmail.errors import ConfigurationError
 from gradientmail.inspection._work import Meter, OnProgress, at_round
 from gradientmail.learner.background import run_blocking
@@ -24,11 +25,15 @@ from gradientmail.loading import Assembler, open_patiently, open_run
 from gradientmail.mailbox import Location
 from gradientmail.preflight import storage
 from gradientmail.protocol.checkpoints import replica_at
+from gradientmail.protocol.history import History
 from gradientmail.protocol.layout import Layout, layouts
-from gradientmail.protocol.manifest import Manifest
+from gradientmail.protocol.manifest import Manifest, settings_to_store
+from gradientmail.protocol.orders import budget_settings, budget_under
 from gradientmail.protocol.patience import PatientMailbox
+from gradientmail.protocol.records import Steering
 from gradientmail.protocol.replica import Replica
 from gradientmail.protocol.run import Run
+from gradientmail.protocol.state import Progress, RunState
 from gradientmail.runtime.join import admission
 from gradientmail.serialization import Floats
 from gradientmail.settings import Retention
@@ -46,6 +51,9 @@ class Fork:
         changed: The settings that differ from the source's, each with its old and new value.
         momentum_kept: Whether the outer optimizer goes on from the source's state.
         preflight_kept: Whether learners must pass the source's preflight.
+        steps: The steps that the source had committed by ``round``.
+        progress_kept: Whether the new run counts on from them. If not, it starts at 0.
+        units_done: The units of the source's work queues that the new run does not train again.
     """
 
     url: str
@@ -54,6 +62,9 @@ class Fork:
     changed: Mapping[str, tuple[Any, Any]]
     momentum_kept: bool
     preflight_kept: bool
+    steps: int = 0
+    progress_kept: bool = False
+    units_done: int = 0
 
 
 def fork(
@@ -64,41 +75,52 @@ def fork(
     settings: Mapping[str, Any] | None = None,
     keep_momentum: bool = True,
     keep_preflight: bool = True,
+    keep_progress: bool = False,
     on_progress: OnProgress = None,
 ) -> Fork:
     """Found a run in the empty ``target``, from a round of ``source``, which is only read.
 
     Args:
         round: A number or a checkpoint's name. The default is the newest round.
-        settings: New values for fields of ``DiLoCo`` and of ``Retention``. A default that follows
-            from a changed field, as ``in_flight`` does from ``fragments``, follows it again.
+        settings: New values for fields of ``DiLoCo`` and of ``Retention``, or for ``budget_steps``
+            and ``budget_samples``. The others are those in force at ``round``. A default that
+            follows from a changed field, such as ``in_flight``, follows it again.
         keep_momentum: Carry the outer optimizer's state over, if the new one is of the same kind.
         keep_preflight: Carry the preflight's reference over, if the source has one.
+        keep_progress: Carry the count of steps and samples over, and what work queues have done.
     """
     run, mailbox = run_blocking(open_run(source)), open_patiently(target)
-    draft = _draft(run.manifest, settings or {})
+    # Bad settings are refused before the target is touched.
+    _draft(run.manifest, settings or {})
     run_blocking(_check_target(run, mailbox))
-    old, new = run.manifest.algorithm, draft.algorithm
-    keep = keep_momentum and old.outer_optimizer == new.outer_optimizer and new.momentum > 0
-    slots = new.optimizer().slots if keep else 0
     vetted = keep_preflight and run.manifest.preflight is not None
     reference = run_blocking(storage.download(run)) if vetted else None
 
     async def start(at: int) -> Fork:
+        state = await _state_after(run, at)
+        standing = _as_it_stood(state)
+        draft = _draft(standing, settings or {})
+        new = draft.algorithm
+        same_kind = new.outer_optimizer == state.algorithm.outer_optimizer
+        slots = new.optimizer().slots if keep_momentum and same_kind and new.momentum > 0 else 0
         tensors = await _read(run, at, slots, on_progress)
+        progress = state.progress if keep_progress else Progress()
+        units_done = await carry_queues(run, at, mailbox) if keep_progress else 0
         kept, meter = len(tensors) > 1, Meter(on_progress, "Uploading", 1)
         replicas = [await asyncio.to_thread(_replica, one, tensors) for one in layouts(draft)]
         manifest = msgspec.structs.replace(
             draft,
             founder=f"fork of {run.manifest.run} at round {at}",
             digests=tuple(replica.digest for replica in replicas),
+            steps=progress.steps,
+            samples=progress.samples,
         )
         if (await admission.found(mailbox, manifest, replicas, reference)).run != manifest.run:
             raise ConfigurationError(
                 f"Another run was founded in {mailbox.url} meanwhile. Fork into an empty location."
             )
         meter.advance()
-        before, after = _settings(run.manifest), _settings(manifest)
+        before, after = _settings(standing), _settings(manifest)
         changed = {name: (before[name], now) for name, now in after.items() if before[name] != now}
         return Fork(
             url=mailbox.url,
@@ -107,13 +129,30 @@ def fork(
             changed=changed,
             momentum_kept=kept,
             preflight_kept=vetted,
+            steps=state.progress.steps,
+            progress_kept=keep_progress,
+            units_done=units_done,
         )
 
     return run_blocking(at_round(run, round, start))
 
 
+async def _state_after(run: Run, round: int) -> RunState:
+    state = RunState.founded(run.manifest)
+    for earlier in range(max(round + 1 - run.fragments, 0), round + 1):
+        state = state.apply(await History(run).record(earlier))
+    return state
+
+
+def _as_it_stood(state: RunState) -> Manifest:
+    """The source's manifest, with what orders had changed."""
+    settings = settings_to_store(state.algorithm)
+    return msgspec.structs.replace(state.manifest, settings=settings, budget=state.budget)
+
+
 def _settings(manifest: Manifest) -> dict[str, Any]:
-    return {**spelled_out(manifest.algorithm), **dataclasses.asdict(manifest.retention)}
+    retention = dataclasses.asdict(manifest.retention)
+    return spelled_out(manifest.algorithm) | retention | budget_settings(manifest.budget)
 
 
 def _draft(manifest: Manifest, changes: Mapping[str, Any]) -> Manifest:
@@ -124,7 +163,7 @@ def _draft(manifest: Manifest, changes: Mapping[str, Any]) -> Manifest:
     keeping = {field.name for field in dataclasses.fields(Retention)}
     retention = {name: value for name, value in changes.items() if name in keeping}
     old = manifest.algorithm
-    new = _changed(old, {name: value for name, value in changes.items() if name not in keeping})
+    new = _changed(old, {name: changes[name] for name in changes if name in vars(old)})
     require_storable(new)
     recut = (old.fragments, old.partition) != (new.fragments, new.partition)
     regions = divide(manifest.tensors, new.fragments, new.partition) if recut else manifest.regions
@@ -132,7 +171,8 @@ def _draft(manifest: Manifest, changes: Mapping[str, Any]) -> Manifest:
         manifest,
         run=secrets.token_hex(16),
         time=time.time(),
-        settings=new.to_dict(),
+        settings=settings_to_store(new),
+        budget=budget_under(manifest, Steering(settings=dict(changes))),
         retention=dataclasses.replace(manifest.retention, **retention),
         regions=regions,
         preflight=None,

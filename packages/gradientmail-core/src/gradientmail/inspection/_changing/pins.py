@@ -95,11 +95,8 @@ async def _pin(run: Run, round: int, name: str, on_progress: OnProgress) -> Chec
 
 
 async def _secure(run: Run, fragment: int, round: int) -> None:
-    """A sweep that read the pins before ours may still be deleting, below two newer keyframes."""
     replica = await stored.replica_at(run, fragment, round)
-    versions = {theta.version for theta in await run.keyframes(fragment)}
-    if sum(version > replica.version for version in versions) >= 2:
-        # That sweep has listed what it deletes, so it does not know of a new keyframe.
+    if await stored.at_risk(run, fragment, round):
         await run.upload(replica.theta.key, replica.keyframe())
         await stored.replica_at(run, fragment, round)
 

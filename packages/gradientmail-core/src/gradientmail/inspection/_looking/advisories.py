@@ -3,12 +3,14 @@
 import statistics
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import pairwise
+from typing import Any
 
 from gradientmail.display import counted, duration, percent
 from gradientmail.errors import MissingPluginError
 from gradientmail.events import OutlierFound
 from gradientmail.inspection._looking.learners import LearnerStatus, Sighting
-from gradientmail.protocol.records import RoundRecord
+from gradientmail.protocol.orders import settings_under
+from gradientmail.protocol.records import RoundRecord, Steering
 from gradientmail.protocol.run import Run
 from gradientmail.rounds.advice import UPLOADS, advise, overload
 from gradientmail.rounds.outliers import Outliers
@@ -26,6 +28,11 @@ def round_seconds(records: Sequence[RoundRecord]) -> float | None:
     return statistics.median(gaps) if gaps else None
 
 
+def steering_after(records: Sequence[RoundRecord]) -> Steering:
+    """What orders had made of the run by the last of these records."""
+    return (records[-1].steering if records else None) or Steering()
+
+
 def about_the_run(
     run: Run,
     records: Sequence[RoundRecord],
@@ -36,7 +43,7 @@ def about_the_run(
     """What is wrong with a run that has been ``quiet`` for so many seconds."""
     fresh = [one for one in seen.values() if one.fresh]
     training = [one for one in fresh if one.lease.state == "training"]
-    sync_every = run.manifest.settings["sync_every"]
+    sync_every = _settings(run, records)["sync_every"]
     if training and not any(one.key.closes for one in fresh):
         yield (
             "No live node closes rounds, so nothing can be committed. Start a Session, or"
@@ -53,7 +60,9 @@ def about_the_run(
                 f" {counted(len(training), 'learner')} should be training. Look at their logs, and"
                 " check that they can upload."
             )
-    if interval and interval > 2 * sync_every:
+    # Records from before an order show the interval that it has replaced.
+    steered = bool(records) and steering_after(records).round > records[0].round
+    if interval and interval > 2 * sync_every and not steered:
         yield (
             f"Fragments are committed every {interval:,.0f} steps, not every {sync_every:,}: rounds"
             " take longer than the steps between them. Raise sync_every, or use a smaller codec."
@@ -72,6 +81,8 @@ def about_a_learner(
 ) -> Iterator[str]:
     """What is wrong with one learner."""
     name, cycle = repr(status.learner), _cycle(run, records)
+    if status.state == "evicted":
+        return
     if status.rejections:
         reason = max(status.rejections, key=status.rejections.__getitem__)
         count = counted(sum(status.rejections.values()), "delta")
@@ -93,7 +104,7 @@ def about_a_learner(
             yield (
                 f"The link of {name} is too slow for the codec: a delta takes"
                 f" {duration(upload)} to upload, and a round comes every {duration(gap)}."
-                f" {_advice(run, excess)}"
+                f" {_advice(_settings(run, records), excess)}"
             ).rstrip()
         observed = min(seen.uptime, records[-1].elapsed - records[0].elapsed)
         # A slow device is not starved, until it has had the time for a few steps.
@@ -135,8 +146,12 @@ def _cycle(run: Run, records: Sequence[RoundRecord]) -> float:
     return (round_seconds(records) or 0.0) * run.fragments
 
 
-def _advice(run: Run, excess: float) -> str:
+def _settings(run: Run, records: Sequence[RoundRecord]) -> dict[str, Any]:
+    return settings_under(run.manifest, steering_after(records))
+
+
+def _advice(settings: Mapping[str, Any], excess: float) -> str:
     try:
-        return advise(run.manifest.settings["codec"], run.manifest.settings["sync_every"], excess)
+        return advise(settings["codec"], settings["sync_every"], excess)
     except MissingPluginError:
         return ""

@@ -11,7 +11,7 @@ from gradientmail.protocol.records import Lease, Pace, Participant, RoundRecord,
 from gradientmail.rounds.roster import RENEWAL
 
 Evidence: TypeAlias = Literal["watching", "wall clocks"]
-State: TypeAlias = keys.State | Literal["silent", "left", "gone"]
+State: TypeAlias = keys.State | Literal["silent", "left", "gone", "evicted"]
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class LearnerStatus:
 
     Attributes:
         state: That of its lease, or ``silent`` if that has run out. Without a lease it has
-            ``left`` with its last work committed, or is just ``gone``.
+            ``left`` with its last work committed, or is just ``gone``. ``evicted`` comes first.
         judged_by: How the lease was found fresh or not. Wall clocks may disagree.
         steps: Those that it has taken since it joined.
         upload_speed: Bytes a second, over the upload of one delta.
@@ -72,16 +72,27 @@ def describe(
     seen: Sighting | None,
     records: Sequence[RoundRecord],
     fragments: int,
+    departed: bool,
+    evicted: bool,
 ) -> LearnerStatus:
-    """One learner's status, from its lease and the recent ``records``."""
+    """One learner's status, from its lease and the recent ``records``.
+
+    Args:
+        departed: Whether its newest process has left the sign of a clean close.
+    """
     work = [(r, entry) for r in records for entry in r.participants if entry.learner == name]
     reasons = Counter(e.reason for r in records for e in r.rejected if e.learner == name)
     pace = seen.lease.pace if seen else work[-1][1].pace if work else Pace()
     sizes = [entry.size for _, entry in work[-fragments:]]
-    state: State = "left" if work and work[-1][1].parting else "gone"
+    state: State = "left" if departed or (work and work[-1][1].parting) else "gone"
     if seen:
         state = seen.lease.state if seen.fresh else "silent"
     committed, exact = _committed(seen, work, records, pace)
+    if state == "left" and not exact and not reasons:
+        # The first release does not say how many steps it took, but a close commits them all.
+        committed = 1.0
+    if evicted:
+        state = "evicted"
     open_to_it = [] if state == "serving" else _rounds_open_to(seen, work, records)
     return LearnerStatus(
         learner=name,
@@ -145,10 +156,12 @@ def _committed(
     incarnation = (
         seen.lease.incarnation if seen else max((p.incarnation for _, p in work), default=0)
     )
+    own = [(record, entry) for record, entry in work if entry.incarnation == incarnation]
+    if own and own[0][1].taken is not None:
+        return _counted_share(seen, own), True
     by_fragment: dict[int, list[tuple[float, int]]] = {}
-    for record, entry in work:
-        if entry.incarnation == incarnation:
-            by_fragment.setdefault(record.fragment, []).append((record.elapsed, entry.steps))
+    for record, entry in own:
+        by_fragment.setdefault(record.fragment, []).append((record.elapsed, entry.steps))
     if seen and seen.lease.steps and (not records or records[0].round == 0):
         # Every step goes to every fragment in the end, so the one that is furthest counts.
         counted = max((sum(steps for _, steps in one) for one in by_fragment.values()), default=0)
@@ -157,3 +170,16 @@ def _committed(
     seconds = sum(one[-1][0] - one[0][0] for one in by_fragment.values())
     later = sum(steps for one in by_fragment.values() for _, steps in one[1:])
     return (min(later * pace.step / seconds, 1.0) if seconds > 0 and pace.step else None), False
+
+
+def _counted_share(seen: Sighting | None, work: Work) -> float | None:
+    """Each delta says how many steps it holds, and how many its process had taken by then."""
+    taken = max(seen.lease.steps if seen else 0, *(entry.taken or 0 for _, entry in work))
+    before: dict[int, int] = {}
+    counted: Counter[int] = Counter()
+    for record, entry in work:
+        before.setdefault(record.fragment, (entry.taken or 0) - entry.steps)
+        counted[record.fragment] += entry.steps
+    # Every step goes to every fragment in the end, so the one that is furthest counts.
+    shares = [counted[index] / (taken - start) for index, start in before.items() if taken > start]
+    return min(max(shares), 1.0) if shares else None

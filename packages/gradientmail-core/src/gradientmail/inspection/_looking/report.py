@@ -1,21 +1,28 @@
 """A run's history as one self-contained page."""
 
+import bisect
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from importlib import resources
+from itertools import pairwise
 from pathlib import Path
 
 from gradientmail.display import counted, size
 from gradientmail.inspection import tables
 from gradientmail.inspection._looking.charts import Line, lines, participation, text
+from gradientmail.inspection._looking.metrics import Evaluation, read_evaluations
 from gradientmail.inspection._looking.status import Observer, Status
-from gradientmail.inspection._looking.timeline import Timeline, read_timeline
+from gradientmail.inspection._looking.timeline import Mean, Timeline, read_timeline
 from gradientmail.inspection._work import FilePath, OnProgress, replacing
 from gradientmail.learner.background import run_blocking
 from gradientmail.loading import open_run
 from gradientmail.mailbox import Location
+from gradientmail.protocol.orders import describe
+from gradientmail.protocol.records import Steering
 
 _COLOURS, _MOST_ROWS = 8, 64
+_EVALUATIONS = 1000
+_METRIC_CHARTS = 8
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,11 +46,14 @@ def report(
     with replacing(target) as file:
         status = run_blocking(Observer(run).look())
         timeline = run_blocking(read_timeline(run, status.rounds, every_round, on_progress))
-        written = file.write("\n".join(_page(status, timeline)).encode())
+        evaluations = run_blocking(
+            read_evaluations(run, most=None if every_round else _EVALUATIONS)
+        )
+        written = file.write("\n".join(_page(status, timeline, evaluations)).encode())
     return Report(path=str(target), size=written, rounds=status.rounds, records=timeline.read)
 
 
-def _page(status: Status, timeline: Timeline) -> Iterator[str]:
+def _page(status: Status, timeline: Timeline, evaluations: Sequence[Evaluation]) -> Iterator[str]:
     style = resources.files(__package__).joinpath("report.css").read_text(encoding="utf-8")
     yield '<!doctype html><html lang="en"><meta charset="utf-8">'
     yield '<meta name="viewport" content="width=device-width, initial-scale=1">'
@@ -54,11 +64,29 @@ def _page(status: Status, timeline: Timeline) -> Iterator[str]:
     for label, figure in tables.figures(status).items():
         yield f"<div><dt>{label}</dt><dd>{figure}</dd></div>"
     yield "</dl>"
+    yield from (f"<p>{text(sentence)}</p>" for sentence in tables.steering(status))
     yield from (f'<p class="warning">{text(one)}</p>' for one in status.warnings[:_MOST_ROWS])
     yield "<main>"
+    yield from _metric_charts(status, timeline, evaluations)
     yield from _charts(timeline)
     yield from _tables(status, timeline)
     yield f"</main><p>{_coverage(status, timeline)} Every horizontal axis counts rounds.</p></html>"
+
+
+def _metric_charts(
+    status: Status, timeline: Timeline, evaluations: Sequence[Evaluation]
+) -> Iterator[str]:
+    """The metrics by which a best round is kept come first."""
+    starts = [stretch.rounds.start for stretch in timeline.stretches]
+    ranked = sorted(status.metrics, key=lambda metric: metric.best_round is None)
+    for metric in ranked[:_METRIC_CHARTS] if starts else ():
+        means = [Mean() for _ in starts]
+        for evaluation in evaluations:
+            if (value := evaluation.metrics.get(metric.name)) is not None:
+                means[max(bisect.bisect(starts, evaluation.round) - 1, 0)].add(value)
+        drawn = Line(metric.name, "all", [mean.value for mean in means])
+        about = "Of the committed model, as learners and evaluators reported it."
+        yield _section(text(metric.name), about, lines(timeline.stretches, [drawn]))
 
 
 def _charts(timeline: Timeline) -> Iterator[str]:
@@ -88,9 +116,21 @@ def _charts(timeline: Timeline) -> Iterator[str]:
         f" {size(timeline.total('update'))} of updates."
     )
     yield _section("Traffic", about, lines(stretches, sent, size, include=(0,)))
+    speed = lines(stretches, [Line("all", "all", timeline.speeds())], "{:,.4g}".format, (0,))
+    yield _section("Speed", "The samples per second of all learners together.", speed)
 
 
 def _tables(status: Status, timeline: Timeline) -> Iterator[str]:
+    if status.metrics:
+        table = _table(tables.METRIC_COLUMNS, map(tables.metric_cells, status.metrics[:_MOST_ROWS]))
+        yield _section(
+            "Metrics", "A best round is kept as the checkpoint best-METRIC.", table, True
+        )
+    if timeline.steerings:
+        steerings = [Steering(), *(one for _, one in sorted(timeline.steerings.items()))]
+        changes = [(str(new.round), describe(old, new)) for old, new in pairwise(steerings)]
+        table = _table(("round", "order"), changes[-_MOST_ROWS:])
+        yield _section("Orders", "Each holds for the rounds after its own.", table, wide=True)
     if status.learners:
         table = _table(tables.COLUMNS, map(tables.cells, status.learners[:_MOST_ROWS]))
         about = f"{counted(len(status.learners), 'node')} in the last {status.window:,} rounds."

@@ -12,17 +12,20 @@ import msgspec
 from gradientmail.errors import CorruptObjectError
 from gradientmail.inspection._looking import advisories
 from gradientmail.inspection._looking.learners import LearnerStatus, Sighting, describe
+from gradientmail.inspection._looking.metrics import MetricStatus, standings
+from gradientmail.inspection._looking.timeline import samples_per_second
 from gradientmail.learner.background import run_blocking
 from gradientmail.loading import open_run
 from gradientmail.mailbox import Location
-from gradientmail.protocol import keys
+from gradientmail.protocol import keys, orders, scores
 from gradientmail.protocol.concurrency import each
 from gradientmail.protocol.history import History
-from gradientmail.protocol.records import Claim, RoundRecord, mean_loss
+from gradientmail.protocol.records import Claim, RoundRecord, Steering, mean_loss
 from gradientmail.protocol.run import Run
-from gradientmail.settings import positive
+from gradientmail.settings import Budget, positive, share_of
 
 _WIDTH = 16
+_RATE_CYCLES = 6
 _MOST_LISTED = 10_000
 _STORAGE_SECONDS = 30.0
 # By how much wall clocks may disagree before a live node is taken for silent.
@@ -44,6 +47,11 @@ class Status:
         storage: Bytes by kind of object. Those of the records are estimated from the window.
         storage_complete: False if there were too many objects to count them all.
         warnings: What is wrong, in words.
+        finished: ``stopped`` after the order to stop, and ``spent`` once the budget is.
+        share_done: How much of the budget is committed.
+        changed: The settings that orders have changed. ``settings`` holds their new values.
+        evicted: The ids that are barred.
+        samples_per_second: Those of all learners together, over the last few cycles.
     """
 
     url: str
@@ -65,6 +73,13 @@ class Status:
     storage_complete: bool
     learners: tuple[LearnerStatus, ...]
     warnings: tuple[str, ...]
+    finished: Literal["stopped", "spent"] | None = None
+    budget: Budget | None = None
+    share_done: float | None = None
+    changed: tuple[str, ...] = ()
+    evicted: tuple[str, ...] = ()
+    samples_per_second: float | None = None
+    metrics: tuple[MetricStatus, ...] = ()
 
 
 def status(mailbox: Location) -> Status:
@@ -93,6 +108,8 @@ class Observer:
         self._records: dict[int, RoundRecord] = {}
         self._beats: dict[str, tuple[str, float, bool]] = {}
         self._frameworks: dict[tuple[str, int], str | None] = {}
+        self._departed: set[tuple[str, int]] = set()
+        self._evaluations = 0
         self._storage: dict[str, int] = {}
         self._complete, self._counted_at = True, -_STORAGE_SECONDS
 
@@ -105,7 +122,14 @@ class Observer:
         quiet = max(time.time() - (records[-1].time if records else run.manifest.time), 0.0)
         if self._advanced_at is not None:
             quiet = time.monotonic() - self._advanced_at
-        learners, interval = await self._learners(seen, records), _interval(records)
+        steering = advisories.steering_after(records)
+        learners = await self._learners(seen, records, steering)
+        interval = _interval(records)
+        steps = max([run.manifest.steps, *(record.steps for record in cycle)])
+        samples = max([run.manifest.samples, *(record.samples for record in cycle)])
+        budget = orders.budget_under(run.manifest, steering)
+        share_done = min(share_of(budget, steps, samples), 1.0) if budget else None
+        self._evaluations, report = await scores.newest(run, self._evaluations)
         warnings = [*damage, *advisories.about_the_run(run, records, seen, quiet, interval)]
         for one in learners:
             warnings += advisories.about_a_learner(run, records, one, seen.get(one.learner))
@@ -114,13 +138,13 @@ class Observer:
             url=run.mailbox.url,
             run=run.manifest.run,
             state="training" if "training" in live else "waiting" if live else "stopped",
-            settings=run.manifest.settings,
+            settings=orders.settings_under(run.manifest, steering),
             parameters=sum(layout.size for layout in run.layouts),
             fragments=run.fragments,
             rounds=head + 1,
             window=len(records),
-            steps=max((record.steps for record in cycle), default=0),
-            samples=max((record.samples for record in cycle), default=0),
+            steps=steps,
+            samples=samples,
             loss=mean_loss([entry for record in cycle for entry in record.participants]),
             elapsed=records[-1].elapsed if records else 0.0,
             quiet=quiet if records else None,
@@ -130,6 +154,13 @@ class Observer:
             storage_complete=self._complete,
             learners=learners,
             warnings=tuple(warnings),
+            finished=_finished(steering, share_done),
+            budget=budget,
+            share_done=share_done,
+            changed=tuple(steering.settings),
+            evicted=steering.evicted,
+            samples_per_second=samples_per_second(records[-_RATE_CYCLES * run.fragments :]),
+            metrics=standings(report),
         )
 
     async def _read_records(self) -> tuple[int, list[str]]:
@@ -172,7 +203,7 @@ class Observer:
         return {one.key.learner: one for one in await each(sight, newest.values(), _WIDTH) if one}
 
     async def _learners(
-        self, seen: Mapping[str, Sighting], records: Sequence[RoundRecord]
+        self, seen: Mapping[str, Sighting], records: Sequence[RoundRecord], steering: Steering
     ) -> tuple[LearnerStatus, ...]:
         named = {e.learner: e.incarnation for r in records for e in r.participants}
         named |= {e.learner: e.incarnation for r in records for e in r.rejected}
@@ -180,7 +211,16 @@ class Observer:
         async def learner(name: str) -> LearnerStatus:
             sighting = seen.get(name)
             framework = sighting.lease.framework if sighting else await claimed(name, named[name])
-            return describe(name, framework, sighting, records, self._run.fragments)
+            departed = not sighting and await closed_cleanly(name, named[name])
+            evicted = name in steering.evicted
+            fragments = self._run.fragments
+            return describe(name, framework, sighting, records, fragments, departed, evicted)
+
+        async def closed_cleanly(name: str, incarnation: int) -> bool:
+            known = (name, incarnation) in self._departed
+            if not known and await self._run.holds(keys.departure(name, incarnation)):
+                self._departed.add((name, incarnation))
+            return (name, incarnation) in self._departed
 
         async def claimed(name: str, incarnation: int) -> str | None:
             if (name, incarnation) not in self._frameworks:
@@ -201,6 +241,12 @@ class Observer:
                 self._complete &= len(entries) < _MOST_LISTED
         each_record = sum(len(msgspec.json.encode(r)) for r in records) / max(len(records), 1)
         return {**self._storage, "records": round(each_record * (head + 1))}
+
+
+def _finished(steering: Steering, share_done: float | None) -> Literal["stopped", "spent"] | None:
+    if steering.stopped:
+        return "stopped"
+    return "spent" if share_done == 1 else None
 
 
 def _interval(records: Sequence[RoundRecord]) -> float | None:

@@ -2,18 +2,32 @@
 
 import math
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+
+import msgspec
 
 from gradientmail.errors import CorruptObjectError
 from gradientmail.inspection._work import Meter, OnProgress
 from gradientmail.protocol.concurrency import each
 from gradientmail.protocol.history import History
-from gradientmail.protocol.records import RoundRecord
+from gradientmail.protocol.records import RoundRecord, Steering
 from gradientmail.protocol.run import Run
 
 _STRETCHES = 240
 _MOST_RECORDS = 4000
 _WIDTH = 32
+_SMOOTHING = 8
+
+
+def samples_per_second(records: Sequence[RoundRecord]) -> float | None:
+    """How fast each fragment's count of samples grew over these records, which are in order."""
+    first = {record.fragment: record for record in reversed(records)}
+    last = {record.fragment: record for record in records}
+    seconds = sum(last[index].elapsed - first[index].elapsed for index in first)
+    samples = sum(last[index].samples - first[index].samples for index in first)
+    # A reset takes the count back.
+    return samples / seconds if seconds > 0 and samples >= 0 else None
 
 
 @dataclass
@@ -42,6 +56,7 @@ class Stretch:
         means: By measure, and by learner or else by "" for the whole run.
         took_part: By learner, the rounds that merged its work.
         rejected: By learner, the rounds that refused it.
+        newest: Its last record that was read, without the lists.
     """
 
     rounds: range
@@ -49,6 +64,7 @@ class Stretch:
     means: defaultdict[tuple[str, str], Mean] = field(default_factory=lambda: defaultdict(Mean))
     took_part: Counter[str] = field(default_factory=Counter)
     rejected: Counter[str] = field(default_factory=Counter)
+    newest: RoundRecord | None = None
 
     def mean(self, measure: str, learner: str = "") -> float | None:
         """None if no record of this stretch has the measure."""
@@ -57,6 +73,8 @@ class Stretch:
     def add(self, record: RoundRecord) -> None:
         """Take in one record."""
         self.read += 1
+        if self.newest is None or record.round > self.newest.round:
+            self.newest = msgspec.structs.replace(record, participants=(), rejected=(), spent=())
         self.took_part.update({entry.learner for entry in record.participants})
         self.rejected.update({entry.learner for entry in record.rejected})
         self.means["deltas", ""].add(sum(entry.size for entry in record.participants))
@@ -77,10 +95,15 @@ class Stretch:
 
 @dataclass
 class Timeline:
-    """The stretches, in order, and the rejections in them by learner and reason."""
+    """The stretches, in order, and the rejections in them by learner and reason.
+
+    Attributes:
+        steerings: By the number of its newest order, each steering that a record holds.
+    """
 
     stretches: list[Stretch]
     rejections: Counter[tuple[str, str]] = field(default_factory=Counter)
+    steerings: dict[int, Steering] = field(default_factory=dict)
     unreadable: int = 0
 
     @property
@@ -94,6 +117,14 @@ class Timeline:
         for stretch in self.stretches:
             rounds.update(stretch.took_part + stretch.rejected)
         return sorted(rounds, key=lambda name: (-rounds[name], name))
+
+    def speeds(self) -> list[float | None]:
+        """For each stretch, the samples per second since a few stretches before it."""
+        ends = [stretch.newest for stretch in self.stretches]
+        return [
+            samples_per_second([end for end in ends[max(index - _SMOOTHING, 0) : index + 1] if end])
+            for index in range(len(ends))
+        ]
 
     def total(self, measure: str) -> float:
         """A measure summed over all rounds. Where not all were read, that is an estimate."""
@@ -121,6 +152,8 @@ async def read_timeline(run: Run, rounds: int, every: bool, on_progress: OnProgr
             timeline.unreadable += 1
         else:
             timeline.stretches[round // length].add(record)
+            if record.steering:
+                timeline.steerings[record.steering.order] = record.steering
             timeline.rejections.update((entry.learner, entry.reason) for entry in record.rejected)
         meter.advance()
 

@@ -1,15 +1,20 @@
 """Closing rounds: waiting for this node's turn, and committing a proposal."""
 
+import dataclasses
 import math
 
+from gradientmail.protocol import orders
+from gradientmail.protocol.concurrency import together
+from gradientmail.protocol.manifest import Manifest
 from gradientmail.protocol.records import RoundRecord
 from gradientmail.protocol.replica import Replica
 from gradientmail.rounds import closing
+from gradientmail.rounds.blank import blank_record
 from gradientmail.rounds.pacing import Pacing
 from gradientmail.runtime.close.ages import Past
 from gradientmail.runtime.close.gathering import gather
 from gradientmail.runtime.close.inbox import Inbox
-from gradientmail.runtime.close.proposal import Proposal, propose, unchanged
+from gradientmail.runtime.close.proposal import Proposal, propose
 from gradientmail.runtime.follow.keeper import Keeper
 from gradientmail.runtime.follow.log import Log
 from gradientmail.runtime.follow.openings import Opening
@@ -94,13 +99,21 @@ class Closer:
         )
         earlier = await self._log.insist(round - fragments) if round >= fragments else None
         replica = replicas.held[fragment]
-        proposal = unchanged(self._member, replica, round, earlier)
+        blank = Proposal(blank_record(self._run, round, self._member.learner, earlier))
         if replicas.reached(fragment, round - 1):
-            proposal = await self._merge(proposal, replica, opening, earlier)
+            making = self._merge(blank, replica, opening, earlier)
         else:
-            proposal = await self._reset(proposal, replica)
-        proposal = proposal.amended(seconds=self._clock.now() - opening.at)
+            making = self._reset(blank, replica)
+        asking = orders.newest(self._run, self._log.state.steering)
+        proposal: Proposal
+        proposal, (_, ordered) = await together(making, asking)
+        seconds = self._clock.now() - opening.at
         await self._tasks.until(lambda: self._log.head >= round - 1)
+        if proposal.merged_under and not proposal.merged_under.merges_like(self._log.state):
+            # An order has come into force meanwhile. The deltas wait for the next cycle.
+            await self._discard_update(proposal.record)
+            proposal = blank
+        proposal = dataclasses.replace(proposal, ordered=ordered).amended(seconds=seconds)
         if await self._was_decided(round, opening):
             await self._log.advance_to(round)
             return None
@@ -110,10 +123,9 @@ class Closer:
         self, blank: Proposal, replica: Replica, opening: Opening, earlier: RoundRecord | None
     ) -> Proposal:
         round = blank.record.round
-        algorithm = self._log.algorithm
         if self._room.cramped:
             await self._tasks.until(lambda: self._closing_before(round) == 0)
-        inbox = Inbox(self._member, algorithm, self._deltas, self._presence, round, earlier)
+        inbox = Inbox(self._member, self._log, self._deltas, self._presence, round, earlier)
         await gather(inbox, opening, self._member, self._tasks, self._pacing, self._presence)
         # Each proposal holds its update until its turn in the log comes.
         await self._tasks.until(lambda: self._closing_before(round) < _AT_ONCE)
@@ -121,7 +133,8 @@ class Closer:
         past = await Past.read(self._run, self._log, replica, oldest)
         parting = all(delta.header.parting for delta in inbox.accepted.values())
         expected = self._expected(replica.layout.index, parting)
-        return await propose(self._member, self._room, blank, replica, inbox, past, expected)
+        state = self._log.state
+        return await propose(self._member, self._room, blank, replica, inbox, state, past, expected)
 
     def _expected(self, fragment: int, parting: bool) -> set[str]:
         """The learners whose work a round should leave room for, if it lacks them."""
@@ -170,10 +183,12 @@ class Closer:
         """Go back to the last version that can be rebuilt. Its keyframe must precede the record."""
         replica = held.renumbered(blank.record.version)
         await self._run.upload(replica.theta.key, replica.keyframe())
-        if held.version == 0:
-            return blank.amended(reset_to=0, steps=0, samples=0)
-        then = await self._log.insist(self._run.round_of(held.layout.index, held.version))
-        return blank.amended(reset_to=held.version, steps=then.steps, samples=then.samples)
+        then: Manifest | RoundRecord = self._run.manifest
+        if held.version:
+            then = await self._log.insist(self._run.round_of(held.layout.index, held.version))
+        return blank.amended(
+            digest=held.digest, reset_to=held.version, steps=then.steps, samples=then.samples
+        )
 
     async def _commit(self, proposal: Proposal) -> None:
         log = self._log
@@ -181,7 +196,10 @@ class Closer:
         if log.head >= round:
             return
         record = proposal.amended(
-            previous=log.checksum, elapsed=log.elapsed(), time=self._clock.wall()
+            previous=log.checksum,
+            steering=orders.for_record(round, log.state.steering, proposal.ordered),
+            elapsed=log.elapsed(),
+            time=self._clock.wall(),
         ).record
         if proposal.payload:
             log.keep_update(proposal.payload)
@@ -190,5 +208,9 @@ class Closer:
             await self._run.mailbox.delete(proposal.litter)
         elif record.update:
             log.drop_update(record.fragment)
+            await self._discard_update(record)
+
+    async def _discard_update(self, record: RoundRecord) -> None:
+        if record.update:
             layout = self._run.layouts[record.fragment]
             await self._run.mailbox.delete(layout.keys(record.update.stem))

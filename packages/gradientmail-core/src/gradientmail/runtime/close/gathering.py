@@ -31,7 +31,7 @@ async def gather(
         await together(inbox.look(), presence.refresh(began))
         tally = _tally(inbox, opening.marker, member.learner, pacing, presence)
         now = member.clock.now()
-        if tally.quorate(inbox.algorithm.quorum):
+        if tally.quorate(inbox.quorum):
             if deadline == math.inf:
                 # Until lags have been measured, the time that the quorum took is the best hint.
                 hint = 0.0 if pacing.lag else now - opening.at

@@ -4,8 +4,7 @@ from collections import Counter
 
 import numpy as np
 
-from gradientmail.algorithms import DiLoCo
-from gradientmail.codecs import codec_named
+from gradientmail import plugins
 from gradientmail.errors import CorruptObjectError
 from gradientmail.limits import MAX_LEARNERS
 from gradientmail.protocol import keys
@@ -15,6 +14,7 @@ from gradientmail.protocol.records import DeltaHeader, Rejection, RoundRecord
 from gradientmail.protocol.sealing import Part, parse
 from gradientmail.rounds import screening
 from gradientmail.runtime.close.merging import Contribution
+from gradientmail.runtime.follow.log import Log
 from gradientmail.runtime.follow.presence import Presence
 from gradientmail.runtime.member import Member
 from gradientmail.runtime.send.deltas import Delta, Deltas
@@ -24,7 +24,6 @@ class Inbox:
     """What a closer has found for a round.
 
     Attributes:
-        algorithm: The settings in force for the round.
         earlier_learners: Those in the fragment's round before.
         accepted: The deltas whose first part is sound.
         rejected: The others.
@@ -34,23 +33,28 @@ class Inbox:
     def __init__(
         self,
         member: Member,
-        algorithm: DiLoCo,
+        log: Log,
         deltas: Deltas,
         presence: Presence,
         round: int,
         earlier: RoundRecord | None,
     ) -> None:
-        self.algorithm = algorithm
         self.earlier_learners = {e.learner for e in earlier.participants} if earlier else set()
         self.accepted: dict[keys.DeltaKey, Contribution] = {}
         self.rejected: dict[keys.DeltaKey, Rejection] = {}
         self.seen: dict[str, keys.DeltaKey] = {}
         self._run = member.run
+        self._log = log
         self._deltas = deltas
         self._presence = presence
         self._round = round
         self._layout = member.run.layouts[round % member.run.fragments]
         self._spent = screening.by_process(earlier.spent if earlier else ())
+
+    @property
+    def quorum(self) -> int:
+        """The deltas that the round needs."""
+        return self._log.algorithm.quorum
 
     def reject(self, key: keys.DeltaKey, reason: str, damaged: bool) -> None:
         """Leave a delta out, and say why in the record."""
@@ -123,9 +127,7 @@ class Inbox:
             buffers = opened.buffers(layout)
         except CorruptObjectError as error:
             return self.reject(key, str(error), damaged=False)
-        codec = codec_named(self.algorithm.codec)
-        allowed = ("fp32",) if header.absolute else (codec.name, codec.parting_codec)
-        if len(header.norms) != len(layout.pieces) or header.codec not in allowed:
+        if len(header.norms) != len(layout.pieces) or not self._codec_fits(header):
             return self.reject(key, "its header does not fit the run", damaged=False)
         for buffer, values in buffers.items():
             if not np.isfinite(values).all():
@@ -136,3 +138,9 @@ class Inbox:
             basis = self._run.version_at(layout.index, key.round - 1)
         self.accepted[key] = Contribution(key, header, size, opened, buffers, reader, basis)
         return None
+
+    def _codec_fits(self, header: DeltaHeader) -> bool:
+        """Orders change the codec, and a learner reads one earlier or later than this node."""
+        if header.absolute:
+            return header.codec == "fp32"
+        return header.codec in plugins.factories("codecs")

@@ -17,9 +17,10 @@ from gradientmail.errors import CorruptObjectError, DivergedError
 from gradientmail.protocol import keys
 from gradientmail.protocol.concurrency import on_worker, together
 from gradientmail.protocol.payload import PartReader, Payload
-from gradientmail.protocol.records import Participant, RoundRecord, Update
+from gradientmail.protocol.records import Participant, RoundRecord, Steering, Update
 from gradientmail.protocol.replica import Replica
 from gradientmail.protocol.run import Run
+from gradientmail.protocol.state import RunState
 from gradientmail.rounds import screening
 from gradientmail.runtime.close.ages import Past
 from gradientmail.runtime.close.inbox import Inbox
@@ -31,35 +32,22 @@ from gradientmail.serialization import Floats
 
 @dataclass(frozen=True)
 class Proposal:
-    """A record that lacks only its place in the chain, its update, and what it makes needless."""
+    """A record that lacks only its place in the chain, its update, and what it makes needless.
+
+    Attributes:
+        merged_under: The state whose settings the merge followed.
+        ordered: The newest order that its closer has found.
+    """
 
     record: RoundRecord
     payload: Payload | None = None
     litter: Sequence[str] = ()
+    merged_under: RunState | None = None
+    ordered: Steering = dataclasses.field(default_factory=Steering)
 
     def amended(self, **fields: object) -> Self:
         """The same proposal, with these fields of its record replaced."""
         return dataclasses.replace(self, record=msgspec.structs.replace(self.record, **fields))
-
-
-def unchanged(
-    member: Member, replica: Replica, round: int, earlier: RoundRecord | None
-) -> Proposal:
-    """A round that merges nothing: it carries the bytes of ``replica`` and the tallies forward."""
-    fragment = replica.layout.index
-    version = member.run.version_at(fragment, round)
-    record = RoundRecord(
-        round=round,
-        fragment=fragment,
-        version=version,
-        digest=replica.digest,
-        closer=member.learner,
-        spent=screening.spend(earlier.spent if earlier else (), (), round),
-        scale=earlier.scale if earlier else 0.0,
-        steps=earlier.steps if earlier else 0,
-        samples=earlier.samples if earlier else 0,
-    )
-    return Proposal(record)
 
 
 async def propose(
@@ -68,28 +56,33 @@ async def propose(
     blank: Proposal,
     replica: Replica,
     inbox: Inbox,
+    state: RunState,
     past: Past,
     expected: Set[str],
 ) -> Proposal:
     """Merge what is sound in the inbox onto ``replica``, and upload the update."""
     record = blank.record
+    algorithm = state.algorithm
     payload = None
     stem = keys.update(record.fragment, record.round, member.learner, member.incarnation)
+    for key in [key for key in inbox.accepted if key.learner in state.steering.evicted]:
+        inbox.reject(key, "its learner is evicted", damaged=False)
     exact = await _resolve_absolute(replica, inbox)
     await _screen(replica, inbox, record.scale)
     while deltas := [inbox.accepted[key] for key in sorted(inbox.accepted)]:
-        work = [_work(delta, past, inbox.algorithm.sync_every) for delta in deltas]
+        work = [_work(delta, past, algorithm.sync_every) for delta in deltas]
         coming = expected - {key.learner for key in inbox.rejected}
-        plan = plan_round(work, inbox.algorithm, coming, record.scale, inbox.earlier_learners)
+        plan = plan_round(work, algorithm, coming, record.scale, inbox.earlier_learners)
         try:
             async with room.for_merging():
                 update, payload = await _merge(
-                    member.backend, inbox.algorithm.merger, plan, replica, deltas, exact, stem
+                    member.backend, algorithm.merger, plan, replica, deltas, exact, stem
                 )
         except UnusableError as error:
             inbox.reject(error.contribution.key, error.reason, error.damaged)
             continue
-        digesting = asyncio.to_thread(replica.next_digest, member.exact_backend, payload, plan.step)
+        backend = member.replaying_backend(state.steering)
+        digesting = asyncio.to_thread(replica.next_digest, backend, payload, plan.step)
         digest, _ = await together(digesting, member.run.upload(stem, payload.parts))
         record = msgspec.structs.replace(
             record,
@@ -106,7 +99,7 @@ async def propose(
         rejected=tuple(inbox.rejected[key] for key in sorted(inbox.rejected)),
         spent=screening.spend(record.spent, [*inbox.accepted, *inbox.rejected], record.round),
     )
-    return Proposal(record, payload, inbox.litter())
+    return Proposal(record, payload, inbox.litter(), state)
 
 
 async def _resolve_absolute(replica: Replica, inbox: Inbox) -> dict[keys.DeltaKey, Floats]:
@@ -211,6 +204,7 @@ def _participants(
             incarnation=delta.key.incarnation,
             sequence=delta.key.sequence,
             steps=delta.header.steps,
+            taken=delta.header.taken,
             tokens=delta.header.samples,
             weight=plan.weights[position],
             scale=plan.scales[position],

@@ -6,13 +6,13 @@ from collections.abc import Callable
 
 from gradientmail.algorithms import DiLoCo
 from gradientmail.errors import CorruptObjectError
-from gradientmail.events import DamageFound, FragmentReset, OutlierFound, RoundCommitted
-from gradientmail.protocol import keys
+from gradientmail.events import DamageFound, FragmentReset, OutlierFound, RoundCommitted, RunSteered
+from gradientmail.protocol import keys, orders
 from gradientmail.protocol.concurrency import each
 from gradientmail.protocol.history import History
 from gradientmail.protocol.layout import Layout
 from gradientmail.protocol.payload import Payload
-from gradientmail.protocol.records import RoundRecord, StoredRecord, Update, mean_loss
+from gradientmail.protocol.records import RoundRecord, Steering, StoredRecord, Update, mean_loss
 from gradientmail.protocol.state import RunState
 from gradientmail.rounds.outliers import Outliers
 from gradientmail.rounds.roster import REPAIR_LEASES
@@ -171,8 +171,10 @@ class Log(History):
                 raise member.superseded()
         for witness in self._witnesses:
             witness(record)
+        before = self.state.steering
         self._apply(stored)
         member.emit(_committed(record))
+        self._obey(before)
         for learner in self._outliers.observe(record):
             member.emit(OutlierFound(learner, self._outliers.factors[learner]))
         if record.reset_to is not None:
@@ -199,9 +201,20 @@ class Log(History):
         rounds = range(max(head + 1 - self._run.fragments, 0), head + 1)
         records = await each(self._insist, rounds, 8)
         if head > self.head:
+            before = self.state.steering
             self.recent.clear()
             for stored in records:
                 self._apply(stored)
+            self._obey(before)
+
+    def _obey(self, before: Steering) -> None:
+        """Tell of new orders, and end a node that is evicted."""
+        member = self._member
+        steering = self.state.steering
+        if steering.order != before.order:
+            member.emit(RunSteered(steering.round, orders.describe(before, steering)))
+        if member.learner in steering.evicted:
+            raise member.evicted()
 
     def _apply(self, stored: StoredRecord) -> None:
         record = stored.record
@@ -210,6 +223,7 @@ class Log(History):
         self.advanced_at = self._clock.now()
         self._clock_offset = max(self._clock_offset, record.elapsed - self._clock.now())
         self.state = self.state.apply(record)
+        self._backend = self._member.replaying_backend(self.state.steering)
         for listener in self._listeners:
             listener(record)
         self._tasks.alert()

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import functools
+from collections.abc import Set
 
 from gradientmail.errors import MailboxError
 from gradientmail.events import PeerJoined, PeerLeft
@@ -35,6 +36,7 @@ class Presence:
         roster: Who is in the run, as of the last listing.
         requests: What other nodes are asking for, as of the last listing.
         leaving: Whether this node is on its way out.
+        hurried: Whether a signal has left it little time for that.
     """
 
     def __init__(
@@ -50,6 +52,7 @@ class Presence:
         self.roster = roster
         self.requests: list[keys.RequestKey] = []
         self.leaving = False
+        self.hurried = False
         self._member = member
         self._clock = member.clock
         self._mailbox = member.run.mailbox
@@ -64,7 +67,9 @@ class Presence:
         self._progressed_at = member.clock.now()
         self._listing = asyncio.Lock()
         self._holding: asyncio.Task[None] | None = None
+        self._flushed = False
         self._stopped = False
+        self._tidy = False
 
     async def start(self) -> None:
         """Take the lease, and keep it until ``stop`` or a failure."""
@@ -79,8 +84,30 @@ class Presence:
         """Stop counting towards quorums. The lease says so from the next ``notify`` on."""
         self.leaving = True
 
-    async def stop(self) -> None:
-        """Drop the lease. If the store does not answer soon, it is left to run out."""
+    def hurry(self) -> None:
+        """Note that a signal has come."""
+        self.hurried = True
+        self._tasks.notify()
+
+    async def outlast_learners(self, exempt: Set[str], timeout: float) -> set[str]:
+        """Only close rounds, until no other learner has work to come. Returns those that have."""
+        self._flushed = True
+        self._tasks.notify()
+        began = self._clock.now()
+        while True:
+            await self.refresh(self._clock.now())
+            awaited = self.roster.unfinished() - exempt - {self._member.learner}
+            elapsed = self._clock.now() - began
+            if not awaited or elapsed >= timeout:
+                return awaited
+            await self._clock.sleep(min(0.02 + elapsed / 10, 2.0))
+
+    async def stop(self, tidy: bool) -> None:
+        """Drop the lease. If the store does not answer soon, it is left to run out.
+
+        If ``tidy``, a sign that this node closed cleanly takes its place.
+        """
+        self._tidy = tidy
         self._stopped = True
         self._tasks.notify()
         if self._holding is not None:
@@ -149,10 +176,10 @@ class Presence:
 
     def _state(self) -> keys.State:
         odometer = self._odometer
+        if self._member.specs is None or self._flushed:
+            return "serving"
         if self.leaving:
             return "leaving"
-        if self._member.specs is None:
-            return "serving"
         if odometer.steps != self._steps or odometer.waiting:
             self._steps = odometer.steps
             self._progressed_at = self._clock.now()
@@ -196,7 +223,7 @@ class Presence:
             return self._stopped or self._tasks.error is not None
 
         def changed() -> bool:
-            unannounced = self.leaving and getattr(self._key, "state", "") != "leaving"
+            unannounced = self.leaving and getattr(self._key, "state", "") != self._state()
             return over() or unannounced or self._first_step_is_news()
 
         try:
@@ -208,6 +235,9 @@ class Presence:
         except Exception as error:
             self._tasks.fail(error)
         with contextlib.suppress(MailboxError):
+            if self._tidy:
+                sign = keys.departure(self._member.learner, self._member.incarnation)
+                await self._mailbox.put(sign, b"")
             await self._mailbox.delete([str(self._key)])
 
     async def _watch(self) -> None:

@@ -1,11 +1,13 @@
 """Keeping each fragment's replica at the head of the log."""
 
 import asyncio
+from collections.abc import Collection
 
 from gradientmail.errors import CorruptObjectError
 from gradientmail.events import DamageFound
 from gradientmail.protocol import keys
 from gradientmail.protocol.replica import Replica
+from gradientmail.protocol.run import Run
 from gradientmail.rounds.pacing import Pacing
 from gradientmail.rounds.roster import REPAIR_LEASES
 from gradientmail.rounds.timing import Recent
@@ -18,6 +20,8 @@ from gradientmail.runtime.send.outbox import Outbox
 from gradientmail.runtime.tasks import Tasks
 from gradientmail.runtime.train.corrections import Correction, anchor_of
 from gradientmail.runtime.train.odometer import Odometer
+
+_LEVELLING_SECONDS = 60.0
 
 
 class Replicas:
@@ -58,6 +62,7 @@ class Replicas:
         self._turns = asyncio.Semaphore(self._at_once)
         self._seconds = Recent()
         self._handed_over = False
+        self._levelling = False
 
     def start(self, founding: list[Replica]) -> None:
         """Follow every fragment, from a keyframe or from the founder's own version 0."""
@@ -82,9 +87,34 @@ class Replicas:
         self._handed_over = True
         return [anchor_of(self.held[fragment]) for fragment in sorted(self.held)]
 
+    async def level(self) -> list[Replica]:
+        """The replicas as they were after one round, unless that takes too long.
+
+        Fragments replay side by side. So those ahead pause here, until the others have caught up.
+        """
+        self._levelling = True
+        try:
+            await self._tasks.until(
+                lambda: (
+                    self.stuck
+                    or self._tasks.error
+                    or round_held(self._run, self.held.values()) is not None
+                ),
+                _LEVELLING_SECONDS,
+            )
+            return [self.held[fragment] for fragment in sorted(self.held)]
+        finally:
+            self._levelling = False
+            self._tasks.notify()
+
+    def _goal(self) -> int:
+        if self._levelling:
+            return newest_round(self._run, self.held.values())
+        return self._log.head
+
     async def _follow(self, fragment: int) -> None:
         while True:
-            await self._tasks.until(lambda: not self.reached(fragment, self._log.head))
+            await self._tasks.until(lambda: not self.reached(fragment, self._goal()))
             try:
                 async with self._turns, self._room.for_replaying():
                     await self._adopt(await self._next(fragment))
@@ -183,6 +213,18 @@ class Replicas:
 
     def _keyframe_period(self, fragment: int) -> int:
         return keyframe_period(self._run, self._log.algorithm, fragment)
+
+
+def newest_round(run: Run, replicas: Collection[Replica]) -> int:
+    """The last round that went into any of the replicas."""
+    return max(run.round_of(replica.layout.index, replica.version) for replica in replicas)
+
+
+def round_held(run: Run, replicas: Collection[Replica]) -> int | None:
+    """The round after which the model was these replicas, one of each fragment, if there is one."""
+    round = newest_round(run, replicas)
+    level = all(one.version == run.version_at(one.layout.index, round) for one in replicas)
+    return round if level else None
 
 
 class _OutOfReach(Exception):

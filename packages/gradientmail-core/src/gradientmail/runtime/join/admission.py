@@ -16,7 +16,7 @@ from gradientmail.preflight import Reference, storage
 from gradientmail.protocol import keys
 from gradientmail.protocol.concurrency import each
 from gradientmail.protocol.layout import layouts
-from gradientmail.protocol.manifest import Manifest, read_manifest
+from gradientmail.protocol.manifest import Manifest, read_manifest, settings_to_store
 from gradientmail.protocol.patience import PatientMailbox
 from gradientmail.protocol.records import Claim
 from gradientmail.protocol.replica import Replica
@@ -73,7 +73,8 @@ def draft_run(setup: Setup, asked: Auto | DiLoCo, model: Model) -> tuple[Manifes
         run=secrets.token_hex(16),
         founder=setup.learner,
         time=setup.clock.wall(),
-        settings=algorithm.to_dict(),
+        settings=settings_to_store(algorithm),
+        budget=setup.budget,
         retention=setup.options.retention or Retention(),
         tensors=specs,
         fingerprints=model.fingerprints(),

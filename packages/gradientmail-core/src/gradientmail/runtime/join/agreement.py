@@ -7,28 +7,41 @@ from gradientmail.algorithms import DiLoCo
 from gradientmail.algorithms.auto import Auto, choose
 from gradientmail.algorithms.diloco import spelled_out
 from gradientmail.errors import MismatchError
+from gradientmail.protocol import orders
 from gradientmail.protocol.run import Run
 from gradientmail.runtime.member import Setup
 
 
 async def check_settings(setup: Setup, run: Run) -> None:
-    """Raise unless the settings that this node states are the run's."""
+    """Raise unless the settings that this node states are the run's.
+
+    A setting that an order has changed is not compared. A node that restarts with the arguments
+    that it always had then still joins, and takes the run's value.
+    """
     manifest = run.manifest
-    ours = {}
+    ours: dict[str, Any] = {}
     theirs = {**spelled_out(manifest.algorithm), "retention": manifest.retention}
+    theirs |= orders.budget_settings(manifest.budget)
     if setup.algorithm is not None:
-        ours = _stated(setup.algorithm, manifest.algorithm)
+        ours |= _stated(setup.algorithm, manifest.algorithm)
     if setup.options.retention is not None:
         ours["retention"] = setup.options.retention
-    differing = [name for name in ours if ours[name] != theirs[name]]
+    if setup.budget is not None:
+        ours |= orders.budget_settings(setup.budget)
+    if differing := [name for name in ours if ours[name] != theirs[name]]:
+        steering = await orders.in_force(run, await run.head())
+        differing = [name for name in differing if name not in steering.settings]
+    if not differing:
+        return
     # A default that merely follows from another setting is no difference of its own.
     stated = [name for name in differing if getattr(setup.algorithm, name, name) is not None]
-    if differing:
-        lines = (f"{n} is {ours[n]!r} here and {theirs[n]!r} there" for n in stated or differing)
-        raise MismatchError(
-            f"The run in {setup.mailbox.url} has other settings: {'; '.join(lines)}. Leave"
-            " algorithm out to take the run's, or start a new run in another location."
-        )
+    lines = (f"{n} is {ours[n]!r} here and {theirs[n]!r} there" for n in stated or differing)
+    argument = "budget" if set(differing) <= set(orders.BUDGET_SETTINGS) else "algorithm"
+    raise MismatchError(
+        f"The run in {setup.mailbox.url} has other settings: {'; '.join(lines)}. Leave {argument}"
+        " out to take the run's, change the run's with `gradientmail set`, or start a new run in"
+        " another location."
+    )
 
 
 def _stated(algorithm: Auto | DiLoCo, run: DiLoCo) -> dict[str, Any]:

@@ -63,6 +63,7 @@ def encode(
         parting=draft.parting,
         cohort=cohort,
         basis=draft.basis,
+        taken=draft.taken,
         absolute=absolute,
         pace=pace(),
     )

@@ -8,6 +8,7 @@ from gradientmail.algorithms.policy import SLIVER
 from gradientmail.protocol.payload import Buffers
 from gradientmail.protocol.replica import Replica
 from gradientmail.protocol.run import Run
+from gradientmail.runtime.follow.log import Log
 from gradientmail.runtime.handoff import Draft
 from gradientmail.runtime.train.corrections import Correction, Settlement
 from gradientmail.runtime.train.model import Model
@@ -25,23 +26,18 @@ class Account:
         recovered_at: The step count from which the next delta is worth sending.
     """
 
-    def __init__(self, run: Run, sync_every: int, model: Model, anchor: Replica, now: Mark) -> None:
+    def __init__(self, run: Run, log: Log, model: Model, anchor: Replica, now: Mark) -> None:
         self.anchor = anchor
         self.since = now
         self.answered = -1
         self.recovered_at = 0
         self._model = model
         self._run = run
-        self._sync_every = sync_every
+        self._log = log
         self._drafted = now
         self._wanted_at: float | None = None
         # By step count, the version on which the steps after it were taken.
         self._versions = {now.steps: anchor.version}
-
-    def copy_anchor(self) -> None:
-        """Overwrite the fragment. Arithmetic would miss the exact bytes, and would keep a NaN."""
-        self._model.adapter.write(self.anchor.layout.views(self.anchor.weights))
-        self._model.assign(self.anchor.buffers)
 
     def want(self, time: float) -> None:
         """Note that a delta is due, unless one has been since earlier."""
@@ -62,6 +58,7 @@ class Account:
             samples=now.samples - self.since.samples,
             loss=loss,
             basis=self._basis(now, parting),
+            taken=now.steps,
             wanted_at=self._wanted_at or now.time,
             parting=parting,
         )
@@ -72,14 +69,14 @@ class Account:
     def apply(self, correction: Correction, now: Mark) -> None:
         """Bring the model to a newer commit."""
         target = correction.target
-        overwrite = correction.keep == 0
+        replaces = correction.keep == 0
         if (shift := correction.shift(self._model.specs)) is not None:
             self._model.adapter.write(target.layout.views(shift), correction.keep)
-        self._model.assign(target.buffers if overwrite else self._changed_buffers(target))
+        self._model.assign(target.buffers if replaces else self._changed_buffers(target))
         self.anchor = target
         self._versions[now.steps] = target.version
         if settlement := correction.settlement:
-            if overwrite:
+            if replaces:
                 self._begin_at(now)
             elif settlement.committed:
                 self._carry_over(settlement, now)
@@ -96,7 +93,9 @@ class Account:
         if settlement.late:
             # Until this commit the model held the late work and also the others', and its steps
             # took back the surplus. Sent at once, they would take back the others' work.
-            self.recovered_at = now.steps + int(SLIVER * min(carried, self._sync_every))
+            self.recovered_at = now.steps + int(
+                SLIVER * min(carried, self._log.algorithm.sync_every)
+            )
         self._begin_at(self._drafted)
         if sent >= SLIVER * min(carried, settlement.most_steps):
             merged_in = self._run.version_at(self.anchor.layout.index, settlement.round)
@@ -133,6 +132,12 @@ class Account:
                 if name in counters:
                     changed[name] = np.asarray(np.maximum(local, changed[name]))
         return changed
+
+
+def overwrite(model: Model, replica: Replica) -> None:
+    """Copy a version into the model. Arithmetic would miss the exact bytes, and keep a NaN."""
+    model.adapter.write(replica.layout.views(replica.weights))
+    model.assign(replica.buffers)
 
 
 def _same(left: np.ndarray, right: np.ndarray) -> bool:

@@ -81,7 +81,7 @@ class Cadence:
         self._enter(round)
         self._request(round)
 
-    def wake_at(self, steps: int) -> None:
+    def wake_at(self, steps: float) -> None:
         """Be due at this step count at the latest, until the next ``advance``."""
         self.due = min(self.due, steps)
 

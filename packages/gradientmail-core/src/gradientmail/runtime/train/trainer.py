@@ -2,17 +2,19 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import Callable, Coroutine, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
 from gradientmail.errors import GradientMailError, StalledError
+from gradientmail.protocol.replica import Replica
 from gradientmail.rounds.advice import UPLOADS
 from gradientmail.runtime.host import Host
 from gradientmail.runtime.node import Node
 from gradientmail.runtime.send.deltas import State
-from gradientmail.runtime.train.account import Account
+from gradientmail.runtime.train.account import Account, overwrite
 from gradientmail.runtime.train.cadence import Cadence
+from gradientmail.runtime.train.finish import Finish
 from gradientmail.runtime.train.model import Model
 from gradientmail.runtime.train.undoing import UndoWatch
 
@@ -28,6 +30,7 @@ class Trainer:
 
     Attributes:
         accounts: How each fragment of the model stands to the run.
+        finish: How near the run is to its end.
         farewells: See ``add_farewell``.
         dropped: The step count when a rejection last threw work away.
     """
@@ -45,6 +48,7 @@ class Trainer:
         self.model = model
         self.accounts: list[Account] = []
         self.farewells: list[Farewell] = []
+        self.finish = Finish(node)
         self.dropped = 0
         self._shield = shield
         self._on_weights_changed = on_weights_changed or (lambda: None)
@@ -73,11 +77,11 @@ class Trainer:
             anchors = await self.host.call(self.node.replicas.hand_over())
             now = self._odometer.mark()
             run = self.node.member.run
-            sync_every = self.node.log.algorithm.sync_every
-            self.accounts = [Account(run, sync_every, self.model, one, now) for one in anchors]
+            self.accounts = [Account(run, self.node.log, self.model, one, now) for one in anchors]
+            self.finish.observe(self.accounts)
             for account, watch in zip(self.accounts, self._watches, strict=True):
                 with watch.writing(now.steps):
-                    account.copy_anchor()
+                    overwrite(self.model, account.anchor)
             self._on_weights_changed()
 
     def add_farewell(self, farewell: Farewell) -> None:
@@ -104,7 +108,7 @@ class Trainer:
         return min(account.since.steps for account in self.accounts)
 
     async def sync(self) -> None:
-        """Do what is due. This waits only for ``overlap_steps``."""
+        """Do what is due. This waits only for ``overlap_steps``, and at the budget's end."""
         if not self._announced:
             # The lease tells the others of the first step at once.
             self._announced = True
@@ -120,6 +124,8 @@ class Trainer:
                     self._take_part()
         finally:
             self._odometer.end_waiting()
+        await self.rest(self._may_go_on, flush=True)
+        self.finish.check()
 
     async def rest(self, until: Callable[[], object], flush: bool = False) -> None:
         """Answer rounds without stepping. ``flush`` also opens them, until all work is settled."""
@@ -153,14 +159,14 @@ class Trainer:
             raise self.timed_out("waiting for a round of")
 
     @contextlib.contextmanager
-    def committed(self) -> Iterator[None]:
-        """Put the anchors into the model, and afterwards the very bytes that it held."""
+    def holding(self, replicas: Sequence[Replica]) -> Iterator[None]:
+        """Put these versions into the model, and afterwards the very bytes that it held."""
         adapter = self.model.adapter
         names = [spec.name for spec in self.model.specs.values() if spec.role != "frozen"]
         saved = adapter.snapshot(names)
         try:
-            for account in self.accounts:
-                account.copy_anchor()
+            for replica in replicas:
+                overwrite(self.model, replica)
             yield
         finally:
             with self._shield():
@@ -179,6 +185,8 @@ class Trainer:
             if any(applied):
                 self._on_weights_changed()
             send_what_is_due()
+            self.finish.observe(self.accounts)
+            self._cadence.wake_at(self.finish.look_again_at())
             if any(watch.waiting for watch in self._watches):
                 self._cadence.wake_at(self._odometer.steps + 1)
 
@@ -204,6 +212,11 @@ class Trainer:
             f"{member.learner!r} ran out of time {what} {member.run.mailbox.url}. The model keeps"
             " its weights. Check the store and the other nodes, or allow more time in Options."
         )
+
+    def _may_go_on(self) -> bool:
+        """False while this learner's steps may have spent the budget, until rounds count them."""
+        counted = self.settled >= self._odometer.steps
+        return counted or self.finish.reached or not self.finish.may_be_spent()
 
     def _take_part(self) -> None:
         self.exchange(self._answer_rounds)

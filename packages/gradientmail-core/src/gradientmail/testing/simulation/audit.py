@@ -12,6 +12,7 @@ from gradientmail.protocol.replica import Replica
 from gradientmail.serialization import Floats, Region
 from gradientmail.testing.simulation import bowl
 from gradientmail.testing.simulation.learners import Job, Life
+from gradientmail.testing.simulation.orders import audit_orders
 from gradientmail.testing.simulation.store import WatchedStore
 
 
@@ -31,6 +32,7 @@ class Audit:
     def findings(self) -> Iterator[str]:
         """Every violation."""
         yield from self._store.violations
+        yield from audit_orders(self._store, self._lives)
         for key in sorted(self._store.strays):
             yield f"two histories: {key} was written twice, differently"
         for fragment in range(self._job.algorithm.fragments):
@@ -47,7 +49,8 @@ class Audit:
             ):
                 yield from self._recompute(fragment, records)
             for rejection in (entry for record in records for entry in record.rejected):
-                if not any(key in rejection.reason for key in self._store.damaged):
+                damaged = any(key in rejection.reason for key in self._store.damaged)
+                if not damaged and rejection.learner not in self._store.ever_evicted:
                     yield f"a healthy delta was rejected: {rejection}"
 
     def leftovers(self) -> Iterator[str]:

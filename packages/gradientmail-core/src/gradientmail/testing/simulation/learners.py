@@ -22,7 +22,7 @@ from gradientmail.runtime.member import Setup
 from gradientmail.runtime.node import Node
 from gradientmail.runtime.train.model import Model
 from gradientmail.runtime.train.trainer import Trainer
-from gradientmail.settings import Options
+from gradientmail.settings import Budget, Options
 from gradientmail.testing.faults import Faults, FaultyMailbox
 from gradientmail.testing.simulation import bowl
 from gradientmail.testing.simulation.loop import Process
@@ -34,12 +34,14 @@ class Job:
 
     Attributes:
         bowls: Whether each fragment also has a bowl.
+        budget: What its learners state.
     """
 
     algorithm: DiLoCo
     width: int
     part_size: int
     bowls: bool = False
+    budget: Budget | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,6 +64,7 @@ class Life:
         hung: While set, its training loop makes no call.
         leaving: Once set, it closes after the current step.
         closed: Whether it has closed cleanly.
+        finished: Whether it did so in a run that was finished.
         on_replica: Called with each version that it is seen to hold.
     """
 
@@ -81,12 +84,13 @@ class Life:
         self.events: list[Event] = []
         self.steps = 0
         self.overlapped = [0] * job.algorithm.fragments
-        self.hung = self.leaving = self.closed = self.killed = False
+        self.hung = self.leaving = self.closed = self.killed = self.finished = False
         self.on_replica: Callable[[Replica], None] = lambda replica: None
         self._setup = Setup(
             mailbox=self.link,
             learner=machine.name,
             algorithm=job.algorithm,
+            budget=job.budget,
             options=machine.options,
             on_event=lambda event: self.events.append(event) if event.level > 20 else None,
             clock=self.process,
@@ -149,7 +153,7 @@ class Life:
 
     async def _train(self, node: Node, trainer: Trainer) -> None:
         await trainer.align()
-        while not self.leaving:
+        while not (self.leaving or trainer.finish.reached):
             await asyncio.sleep(self.machine.step_seconds or 0)
             if self.hung:
                 continue
@@ -163,5 +167,6 @@ class Life:
                     self.on_replica(replica)
         await leaving.leave(trainer, self.machine.options.close_timeout)
         self.closed = True
+        self.finished = trainer.finish.reached
         for account in trainer.accounts:
             self.on_replica(account.anchor)

@@ -4,7 +4,7 @@ import asyncio
 import dataclasses
 import random
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +17,7 @@ from gradientmail.testing.simulation import bowl
 from gradientmail.testing.simulation.audit import Audit
 from gradientmail.testing.simulation.learners import Job, Life, Machine
 from gradientmail.testing.simulation.loop import SimulatedLoop
+from gradientmail.testing.simulation.orders import Operator, some_settings
 from gradientmail.testing.simulation.store import WatchedStore
 
 _CALM_SECONDS = 500.0
@@ -80,6 +81,11 @@ class Scenario:
         ]  # fmt: skip
         if chance.random() < 0.3:
             self._faults += [self._damage] * 5
+        self._operator: Operator | None = None
+        if chance.random() < 0.3:
+            self._faults += [self._change, self._change, self._evict, self._readmit]
+            link = Faults(latency=chance.choice([0.002, 0.2]), refusals=0.05, lost_replies=0.1)
+            self._operator = Operator(self.store, link, seed)
 
     async def play(self) -> Outcome:
         """Play the story out, and judge it."""
@@ -119,17 +125,24 @@ class Scenario:
         # In lockstep the slowest learner's own steps set the pace, and they are no delay of ours.
         slowest = max(life.machine.step_seconds or 0 for life in self.lives)
         lockstep = self._job.algorithm.overlap_steps == 0
-        steps = cycles * self._job.algorithm.sync_every if lockstep else 0
+        longest_cycle = 20 if self._operator else self._job.algorithm.sync_every
+        steps = cycles * longest_cycle if lockstep else 0
         if not await self._until(recovered, _CALM_SECONDS + steps * slowest):
             return ["commits did not resume for everyone once the faults had stopped"]
         leftovers = [] if newcomer.error else list(self._audit.leftovers())
+        if self._operator and self._running():
+            self._happenings["stop"] += 1
+            await self._operator.order(stopped=True)
+            learners = [life for life in self.lives if life.machine.step_seconds]
+            if not self._operator.errors and not await self._until(lambda: _ended(learners)):
+                return ["a learner went on after the run was stopped"]
         # Somebody has to close the last rounds of those who close none.
         for closes in (False, True):
             group = [life for life in self.lives if life.machine.options.closes_rounds == closes]
             for life in group:
                 life.leaving = True
                 await asyncio.sleep(self._chance.choice([0, 0, 0.3]))
-            if not await self._until(lambda group=group: all(life.task.done() for life in group)):  # type: ignore[misc]
+            if not await self._until(lambda group=group: _ended(group)):  # type: ignore[misc]
                 return ["a learner neither closed nor failed"]
         return leftovers
 
@@ -141,6 +154,9 @@ class Scenario:
         return False
 
     def _unexpected_errors(self) -> Iterator[str]:
+        for failure in self._operator.errors if self._operator else ():
+            if not any(key in str(failure) for key in self.store.damaged):
+                yield f"an order failed: {failure!r}"
         for life in self.lives:
             if life.task.done() and not life.task.cancelled() and life.task.exception():
                 yield f"{life.machine.name} crashed: {life.task.exception()!r}"
@@ -149,6 +165,10 @@ class Scenario:
             namesakes = sum(other.machine.name == life.machine.name for other in self.lives)
             excused = (
                 (isinstance(error, errors.SupersededError) and namesakes > 1)
+                or (
+                    isinstance(error, errors.EvictedError)
+                    and life.machine.name in self.store.ever_evicted
+                )
                 or any(key in str(error) for key in self.store.damaged)
                 or (isinstance(error, errors.RunNotFoundError) and not life.machine.step_seconds)
                 or (
@@ -264,6 +284,18 @@ class Scenario:
         for life in choked:
             life.link.faults = life.machine.link
 
+    async def _change(self, _: Life) -> None:
+        assert self._operator is not None
+        await self._operator.change(**some_settings(self._chance, self._job.algorithm.codec))
+
+    async def _evict(self, life: Life) -> None:
+        assert self._operator is not None
+        await self._operator.order(evicted=(life.machine.name,))
+
+    async def _readmit(self, _: Life) -> None:
+        assert self._operator is not None
+        await self._operator.order(evicted=())
+
     def _jump_clock(self, life: Life) -> None:
         life.process.wall_offset += self._chance.uniform(-1e6, 1e6)
 
@@ -286,3 +318,7 @@ class Scenario:
     async def _harm(self, key: str, may_delete: bool) -> None:
         how = self._chance.choice(["truncated", "flipped", "deleted"][: 2 + may_delete])
         await self.store.harm(key, how, self._chance.random())
+
+
+def _ended(lives: Iterable[Life]) -> bool:
+    return all(life.task.done() for life in lives)

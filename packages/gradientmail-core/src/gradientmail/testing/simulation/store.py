@@ -75,6 +75,11 @@ class WatchedStore(MemoryMailbox):
             if keys.part(keys.keyframe(fragment, version, digest), 0) in self.written
         ]
 
+    @property
+    def ever_evicted(self) -> set[str]:
+        """The ids that any record has barred."""
+        return {name for record in self.log if record.steering for name in record.steering.evicted}
+
     def records(self, fragment: int) -> list[RoundRecord]:
         """One fragment's records. That of version ``v`` is at ``v - 1``."""
         return self.log[fragment :: len(self.manifest.regions)] if self.manifest else []

@@ -1,0 +1,132 @@
+"""What each order makes of a run's steering, and which orders are refused."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import msgspec
+
+from gradientmail.algorithms import DiLoCo
+from gradientmail.algorithms.diloco import require_storable, spelled_out
+from gradientmail.clock import MonotonicClock
+from gradientmail.codecs import codec_named
+from gradientmail.errors import ConfigurationError
+from gradientmail.learner.background import run_blocking
+from gradientmail.loading import open_run
+from gradientmail.mailbox import Location
+from gradientmail.protocol import keys, orders
+from gradientmail.protocol.manifest import Manifest, stored_algorithm
+from gradientmail.protocol.records import Steering
+from gradientmail.protocol.run import Run
+from gradientmail.runtime.ordering import give_order
+from gradientmail.settings import Retention
+
+# The others decide how the model is cut or how learners account for their work.
+CHANGEABLE = (
+    "sync_every",
+    "codec",
+    "merge",
+    "weighting",
+    "quorum_size",
+    "outer_lr",
+    "outer_momentum",
+    "outlier_bound",
+    *orders.BUDGET_SETTINGS,
+)
+
+
+def stop(mailbox: Location) -> int:
+    """End the run: ``session.finished`` turns true, and learners flush as they close."""
+    return _give(run_blocking(open_run(mailbox)), lambda old: _with(old, stopped=True))
+
+
+def resume(mailbox: Location) -> int:
+    """Let learners that join a stopped run train again. A spent budget needs ``change`` too."""
+    return _give(run_blocking(open_run(mailbox)), lambda old: _with(old, stopped=False))
+
+
+def change(mailbox: Location, /, **settings: Any) -> int:
+    """Give new values to settings of ``DiLoCo``, or to ``budget_steps`` and ``budget_samples``.
+
+    ::
+
+        steering.change("s3://bucket/run", sync_every=100, codec="int4")
+    """
+    _check_names(settings)
+    run = run_blocking(open_run(mailbox))
+    return _give(run, lambda old: with_settings(run.manifest, old, settings))
+
+
+def evict(mailbox: Location, learner_id: str) -> int:
+    """Bar an id. Its work is no longer merged, and its process raises ``EvictedError``."""
+    run = run_blocking(open_run(mailbox))
+    name = str(learner_id)
+    if not name or not run_blocking(run.mailbox.list(keys.incarnations(name), 1)):
+        raise ConfigurationError(
+            f"No learner has joined {run.mailbox.url} as {name!r}. `gradientmail status` shows the"
+            " ids."
+        )
+    return _give(run, lambda old: _with(old, evicted=tuple(sorted({*old.evicted, name}))))
+
+
+def readmit(mailbox: Location, learner_id: str) -> int:
+    """Undo ``evict``. The learner can then join again."""
+    run = run_blocking(open_run(mailbox))
+    name = str(learner_id)
+
+    def without(old: Steering) -> Steering:
+        if name not in old.evicted:
+            others = ", ".join(map(repr, old.evicted)) or "none"
+            raise ConfigurationError(
+                f"{name!r} is not evicted from {run.mailbox.url}. The evicted ids are: {others}."
+            )
+        return _with(old, evicted=tuple(other for other in old.evicted if other != name))
+
+    return _give(run, without)
+
+
+def with_settings(manifest: Manifest, old: Steering, settings: Mapping[str, Any]) -> Steering:
+    """The steering with these settings changed. Each value is checked, and spelled as stored."""
+    limits = {name: settings[name] for name in orders.BUDGET_SETTINGS if name in settings}
+    named = {name: value for name, value in settings.items() if name not in limits}
+    before = stored_algorithm(orders.settings_under(manifest, old))
+    if "codec" in named:
+        _check_codec(before.codec, DiLoCo(codec=named["codec"]).codec)
+    after = dataclasses.replace(before, **named)
+    require_storable(after)
+    spelled = {name: spelled_out(after)[name] for name in named}
+    new = _with(old, settings=old.settings | spelled | limits)
+    checked = orders.budget_settings(orders.budget_under(manifest, new))
+    return _with(new, settings=new.settings | {name: checked[name] for name in limits})
+
+
+def _check_names(settings: Mapping[str, Any]) -> None:
+    changeable = f"These can change: {', '.join(CHANGEABLE)}."
+    if not settings:
+        raise ConfigurationError(f"Name a setting and its new value. {changeable}")
+    fixed = [field.name for kind in (DiLoCo, Retention) for field in dataclasses.fields(kind)]
+    for name in settings:
+        if name not in CHANGEABLE and name in fixed:
+            raise ConfigurationError(
+                f"{name} cannot change while a run goes on. `gradientmail fork` starts a new run"
+                " with another value."
+            )
+        if name not in CHANGEABLE:
+            raise ConfigurationError(f"There is no setting {name!r}. {changeable}")
+
+
+def _check_codec(old: str, new: str) -> None:
+    for name in (old, new) if old != new else ():
+        if codec_named(name).feedback:
+            raise ConfigurationError(
+                f"A run cannot change to or from the codec {name!r}, whose learners hold work back."
+                " `gradientmail fork` starts a new run with another codec."
+            )
+
+
+def _with(steering: Steering, **fields: object) -> Steering:
+    return msgspec.structs.replace(steering, **fields)
+
+
+def _give(run: Run, amend: Callable[[Steering], Steering]) -> int:
+    return run_blocking(give_order(run, MonotonicClock(), amend))

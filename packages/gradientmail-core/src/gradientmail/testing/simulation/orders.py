@@ -1,0 +1,89 @@
+"""A simulated operator, who steers a run, and the audit of what the orders did."""
+
+import random
+from collections.abc import Callable, Iterator, Sequence
+from itertools import pairwise
+
+import msgspec
+
+from gradientmail.errors import GradientMailError
+from gradientmail.protocol.patience import PatientMailbox
+from gradientmail.protocol.records import RoundRecord, Steering
+from gradientmail.protocol.run import Run
+from gradientmail.protocol.state import RunState
+from gradientmail.runtime.ordering import give_order
+from gradientmail.steering._orders import with_settings
+from gradientmail.testing.faults import Faults, FaultyMailbox
+from gradientmail.testing.simulation.learners import Life
+from gradientmail.testing.simulation.loop import Process
+from gradientmail.testing.simulation.store import WatchedStore
+
+
+class Operator:
+    """Gives orders over a link of its own. Each method returns once the log holds the order.
+
+    Attributes:
+        errors: What its orders raised.
+    """
+
+    def __init__(self, store: WatchedStore, link: Faults, seed: int) -> None:
+        self.errors: list[GradientMailError] = []
+        self._store = store
+        self._process = Process(origin=0)
+        link_to_store = FaultyMailbox(store, link, seed=seed, clock=self._process)
+        self._mailbox = PatientMailbox(link_to_store, self._process, deadline=600)
+
+    async def change(self, **settings: object) -> None:
+        """Change some settings."""
+        if manifest := self._store.manifest:
+            await self._give(lambda old: with_settings(manifest, old, settings))
+
+    async def order(self, **fields: object) -> None:
+        """Replace ``stopped`` or ``evicted``."""
+        await self._give(lambda old: msgspec.structs.replace(old, **fields))
+
+    async def _give(self, amend: Callable[[Steering], Steering]) -> None:
+        if self._store.manifest is None:
+            return
+        try:
+            await give_order(Run(self._mailbox, self._store.manifest), self._process, amend)
+        except GradientMailError as error:
+            self.errors.append(error)
+
+
+def some_settings(chance: random.Random, codec: str) -> dict[str, object]:
+    """One or two changes. A run in fp32 stays so, because the audit recomputes its weights."""
+    choices: dict[str, Sequence[object]] = {
+        "sync_every": [3, 8, 20],
+        "outer_lr": [0.9, 1.0],
+        "quorum_size": [1, 2],
+    }
+    if codec not in ("fp32", "topk"):
+        choices["codec"] = ["fp32", "int8", "int4", "int2"]
+    names = chance.sample(sorted(choices), chance.randint(1, 2))
+    return {name: chance.choice(choices[name]) for name in names}
+
+
+def audit_orders(store: WatchedStore, lives: Sequence[Life]) -> Iterator[str]:
+    """Every record must obey the one before it, and a finished run must leave one model."""
+    if store.manifest is None:
+        return
+    state = RunState.founded(store.manifest)
+    for record in store.log:
+        yield from _disobedience(record, state)
+        state = state.apply(record)
+    for earlier, later in pairwise(record.steering or Steering() for record in store.log):
+        if later.order < earlier.order or (later.order == earlier.order and later != earlier):
+            yield f"an order was lost: {earlier} was followed by {later}"
+    finishers = [life for life in lives if life.finished]
+    if len({b"".join(map(bytes, life.arrays.values())) for life in finishers}) > 1:
+        yield "learners of a finished run closed with different models"
+
+
+def _disobedience(record: RoundRecord, state: RunState) -> Iterator[str]:
+    for entry in record.participants:
+        if entry.learner in state.steering.evicted:
+            yield f"an order was ignored: round {record.round} merged the evicted {entry.learner}"
+    step = record.update.step if record.update else None
+    if step and step.momentum and step.lr != state.algorithm.outer_lr:
+        yield f"an order was ignored: round {record.round} has the outer_lr {step.lr}"
