@@ -11,6 +11,7 @@ from gradientmail.clock import MonotonicClock
 from gradientmail.learner import tenancy
 from gradientmail.learner.background import run_blocking
 from gradientmail.mailbox import Location, open_mailbox
+from gradientmail.protocol import blueprints
 from gradientmail.protocol.checkpoints import replica_at, resolve
 from gradientmail.protocol.concurrency import each
 from gradientmail.protocol.history import History
@@ -32,7 +33,8 @@ def load(model: object, mailbox: Location, *, round: int | str | None = None) ->
     inside ``committed()`` goes on, since that block restores the model.
 
     Args:
-        model: Anything that ``Session`` takes. Its frozen tensors must be the run's.
+        model: Anything that ``Session`` takes. Its frozen tensors and its LoRA scaling must be the
+            run's.
         mailbox: A URL, a folder or a ``Mailbox``.
         round: A round's number or a checkpoint's name. The default is the newest round, and -1
             is the model that the run began with.
@@ -40,6 +42,8 @@ def load(model: object, mailbox: Location, *, round: int | str | None = None) ->
     target = Model(adapt(model))
     run = run_blocking(open_run(mailbox))
     target.check(run.manifest, run.mailbox.url, training=False)
+    if target.scales:
+        target.check_scales(run_blocking(blueprints.of_founder(run)), run.mailbox.url)
     assembler = Assembler(run.manifest)
     replicas = run_blocking(_replicas(run, round))
     tenancy.evict(target, "gm.load", once=True)

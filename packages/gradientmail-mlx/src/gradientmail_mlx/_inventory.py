@@ -47,12 +47,23 @@ _STATISTICS = frozenset({"running_mean", "running_var"})
 
 @dataclass(frozen=True)
 class Slot:
-    """A place that holds an array. Optimizers put a new array there at every step."""
+    """A place that holds an array. Optimizers put a new array there at every step.
+
+    Attributes:
+        name: As torch would have it.
+        path: As MLX has it.
+    """
 
     name: str
+    path: str
     holder: Any
     key: str | int
     trainable: bool
+
+    @property
+    def place(self) -> tuple[int, str | int]:
+        """The same for every way to reach it."""
+        return id(self.holder), self.key
 
     @property
     def array(self) -> mx.array:
@@ -60,7 +71,7 @@ class Slot:
         return array
 
 
-def slots(module: Any, prefix: str = "", trainable: bool = True) -> Iterator[Slot]:
+def slots(module: Any, prefix: str = "", trainable: bool = True, root: str = "") -> Iterator[Slot]:
     """What ``module.parameters()`` holds, once for each way to reach it."""
 
     def visit(holder: Any, key: str | int, path: str, trainable: bool) -> Iterator[Slot]:
@@ -70,9 +81,9 @@ def slots(module: Any, prefix: str = "", trainable: bool = True) -> Iterator[Slo
         trainable = trainable and module.trainable_parameter_filter(module, path, value)
         name = path.removeprefix("layers.") if isinstance(module, Sequential) else path
         if isinstance(value, mx.array):
-            yield Slot(prefix + name, holder, key, trainable)
+            yield Slot(prefix + name, root + path, holder, key, trainable)
         elif isinstance(value, Module):
-            yield from slots(value, f"{prefix}{name}.", trainable)
+            yield from slots(value, f"{prefix}{name}.", trainable, f"{root}{path}.")
         else:
             for inner in value if isinstance(value, dict) else range(len(value)):
                 yield from visit(value, inner, f"{path}.{inner}", trainable)
@@ -88,7 +99,7 @@ def group_tied(found: Sequence[Slot]) -> list[list[Slot]]:
     """
     groups: dict[object, list[Slot]] = {}
     for slot in sorted(found, key=lambda slot: slot.name):
-        groups.setdefault((id(slot.holder), slot.key), []).append(slot)
+        groups.setdefault(slot.place, []).append(slot)
     return list(groups.values())
 
 

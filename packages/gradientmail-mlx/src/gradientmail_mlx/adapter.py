@@ -12,10 +12,11 @@ from numpy.typing import NDArray
 
 from gradientmail.adapters import Adapter
 from gradientmail.adapters.base import read_array
+from gradientmail.adapters.forms import Form, Source
 from gradientmail.adapters.mapping import Axes, Patterns, TensorMap
 from gradientmail.errors import ConfigurationError
 from gradientmail.serialization import Floats, Region, Schema, TensorBytes
-from gradientmail_mlx import _inventory
+from gradientmail_mlx import _forms, _inventory
 from gradientmail_mlx._transfer import as_array, as_numpy, evaluate
 
 
@@ -126,13 +127,26 @@ class MlxAdapter(Adapter):
     def identities(self, names: Sequence[str]) -> Set[Hashable]:
         places = self._places
         slots = [places[name].slot for name in names if name in places]
-        return {(id(slot.holder), slot.key) for slot in slots}
+        return {slot.place for slot in slots}
 
     def defer(self, loss: Any) -> Callable[[], float]:
         if isinstance(loss, mx.array):
             # Only the thread that built a lazy array can start on it. This does not wait for it.
             mx.async_eval(loss)  # type: ignore[no-untyped-call]
         return super().defer(loss)
+
+    def lora_scales(self) -> Mapping[str, float]:
+        slots = {name: place.slot for name, place in self._places.items()}
+        return {name: float(s.holder.scale) for name, s in slots.items() if _forms.is_lora(s)}
+
+    def export_forms(self) -> Mapping[str, Form]:
+        frozen = {spec.name for spec in self.schema().parameters if spec.role == "frozen"}
+        stored = {
+            place.slot.place: Source.undoing(name, place.axes)
+            for name, place in self._places.items()
+        }
+        tensors = {slot.path: stored.get(slot.place) for slot in _inventory.slots(self._model)}
+        return {"mlx": _forms.form(self._model, tensors, frozen)}
 
     def _place(self, name: str) -> _Place:
         if name not in self._places:

@@ -1,13 +1,14 @@
 """Finds a module's tensors, under the names that they have without wrappers."""
 
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import nn
 
+from gradientmail.adapters.forms import Source
 from gradientmail.adapters.mapping import TensorInfo
 from gradientmail.errors import ConfigurationError
 from gradientmail.serialization import Role
@@ -32,6 +33,11 @@ _WRAPPED = frozenset({"_orig_mod", "_checkpoint_wrapped_module"})
 _PARALLEL = (nn.DataParallel, nn.parallel.DistributedDataParallel)
 _OR_KEEP_LOCAL = "or leave it out with TorchAdapter(model, keep_local=...)."
 
+# A slot, whatever the way by which it was reached.
+Place: TypeAlias = tuple[int, str]
+# What the run has of each slot's tensor. It has nothing of a local one.
+Sources: TypeAlias = Mapping[Place, Source | None]
+
 
 @dataclass(frozen=True)
 class Slot:
@@ -41,6 +47,14 @@ class Slot:
     owner: nn.Module
     attribute: str
     sharded: bool = False
+
+    @property
+    def place(self) -> Place:
+        return id(self.owner), self.attribute
+
+    @property
+    def is_trained(self) -> bool:
+        return not self.is_buffer and self.tensor.requires_grad
 
     @property
     def tensor(self) -> torch.Tensor:
@@ -72,15 +86,45 @@ class Slot:
         return isinstance(self.owner, nn.Embedding | nn.EmbeddingBag) and self.attribute == "weight"
 
 
-def slots(module: nn.Module, prefix: str = "", sharded: bool = False) -> Iterator[Slot]:
-    """Every parameter and persistent buffer, once for each way to reach it."""
+def slots(
+    module: nn.Module,
+    prefix: str = "",
+    sharded: bool = False,
+    spell: Callable[[nn.Module, str], str] = lambda parent, name: name,
+) -> Iterator[Slot]:
+    """Every parameter and persistent buffer, once for each way to reach it.
+
+    ``spell`` gives the part of a name that stands for a module's child.
+    """
     for attribute, tensor in (*module._parameters.items(), *module._buffers.items()):
         if tensor is not None and attribute not in module._non_persistent_buffers_set:
             yield Slot(prefix + attribute, module, attribute, sharded)
     for name, child in module._modules.items():
         if child is not None:
             wrapped = name in _WRAPPED or (name == "module" and isinstance(module, _PARALLEL))
-            yield from slots(child, prefix if wrapped else f"{prefix}{name}.", sharded)
+            step = "" if wrapped else f"{spell(module, name)}."
+            yield from slots(child, prefix + step, sharded, spell)
+
+
+def is_instance(value: object, module: str, kind: str) -> bool:
+    """``isinstance`` without the import. A process that has not made it holds no such value."""
+    return module in sys.modules and isinstance(value, getattr(sys.modules[module], kind))
+
+
+def stand_ins(found: Sequence[Slot]) -> dict[str, torch.Tensor]:
+    """A state dict without values, from which a library can pick and rename at no cost."""
+    return {
+        slot.name: torch.empty(slot.tensor.shape, dtype=slot.tensor.dtype, device="meta")
+        for slot in found
+    }
+
+
+def origins(given: Mapping[str, torch.Tensor], saved: Mapping[str, Any]) -> dict[str, str] | None:
+    """The name in ``given`` of each tensor in ``saved``, or None if any was newly computed."""
+    names = {id(tensor): name for name, tensor in given.items()}
+    if any(id(tensor) not in names for tensor in saved.values()):
+        return None
+    return {name: names[id(tensor)] for name, tensor in saved.items()}
 
 
 def group_tied(found: Sequence[Slot]) -> list[list[Slot]]:
@@ -124,9 +168,8 @@ def refuse_overlap(trainable: Sequence[Slot]) -> None:
 
 
 def _is_dtensor(tensor: torch.Tensor) -> bool:
-    # Importing the module takes a second, and a process that has not done so holds no DTensor.
-    module = sys.modules.get("torch.distributed.tensor")
-    return module is not None and isinstance(tensor, module.DTensor)
+    # Importing the module takes a second.
+    return is_instance(tensor, "torch.distributed.tensor", "DTensor")
 
 
 def _flaw(tensor: torch.Tensor) -> str | None:

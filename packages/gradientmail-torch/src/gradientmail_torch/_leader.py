@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 import torch
 
 from gradientmail.adapters import Adapter
+from gradientmail.adapters.forms import Form
 from gradientmail.errors import GradientMailError
 from gradientmail.serialization import Floats, Region, Schema, TensorBytes
 from gradientmail_torch._group import Group
@@ -69,6 +70,12 @@ class Leader(Adapter):
 
     def identities(self, names: Sequence[str]) -> Set[Hashable]:
         return self._shards.identities(names)
+
+    def lora_scales(self) -> Mapping[str, float]:
+        return self._shards.lora_scales()
+
+    def export_forms(self) -> Mapping[str, Form]:
+        return self._shards.export_forms()
 
     def weights_changed(self) -> None:
         """Call the user's function on every rank, as each has an optimizer of its own."""

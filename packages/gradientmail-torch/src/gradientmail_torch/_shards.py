@@ -1,6 +1,6 @@
 """Moves tensors between rank 0's host memory and the ranks that hold them, one at a time."""
 
-from collections.abc import Hashable, Sequence, Set
+from collections.abc import Hashable, Mapping, Sequence, Set
 from typing import Any, TypeAlias
 
 import torch
@@ -8,6 +8,7 @@ from torch import nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import Shard
 
+from gradientmail.adapters.forms import Form
 from gradientmail.errors import ConfigurationError, GradientMailError
 from gradientmail.serialization import Region, Schema
 from gradientmail_torch import _inventory, _transfer
@@ -75,6 +76,14 @@ class Shards:
     def identities(self, names: Sequence[str]) -> Set[Hashable]:
         """See ``Adapter.identities``. This one concerns this rank alone."""
         return self._local.identities(names)
+
+    def lora_scales(self) -> Mapping[str, float]:
+        """See ``Adapter.lora_scales``. This one concerns this rank alone."""
+        return self._local.lora_scales()
+
+    def export_forms(self) -> Mapping[str, Form]:
+        """See ``Adapter.export_forms``. This one concerns this rank alone."""
+        return self._local.export_forms()
 
     def empty(self, name: str) -> torch.Tensor:
         """Host memory for a whole tensor."""

@@ -6,10 +6,11 @@ from typing import ClassVar
 import torch
 
 from gradientmail.adapters import Adapter
+from gradientmail.adapters.forms import Form, Source
 from gradientmail.adapters.mapping import Axes, Patterns, TensorMap
 from gradientmail.errors import ConfigurationError
 from gradientmail.serialization import Floats, Region, Schema, TensorBytes
-from gradientmail_torch import _inventory, _transfer
+from gradientmail_torch import _forms, _inventory, _peft, _transfer
 
 
 class TorchAdapter(Adapter):
@@ -47,6 +48,7 @@ class TorchAdapter(Adapter):
             rename=rename, transpose=transpose, keep_local=keep_local, frozen=frozen
         )
         self._map.check([slot.name for slot in _inventory.slots(model)])
+        self._converted = bool(rename or transpose)
         self._places: dict[str, tuple[_inventory.Slot, Axes]] = {}
         self.schema()
 
@@ -96,7 +98,25 @@ class TorchAdapter(Adapter):
     def identities(self, names: Sequence[str]) -> Set[Hashable]:
         places = self._places
         slots = [places[name][0] for name in names if name in places]
-        return {(id(slot.owner), slot.attribute) for slot in slots}
+        return {slot.place for slot in slots}
+
+    def lora_scales(self) -> Mapping[str, float]:
+        scales = _peft.scales(self._model)
+        places = {name: slot.place for name, (slot, _) in self._places.items()}
+        return {name: scales[place] for name, place in places.items() if place in scales}
+
+    def export_forms(self) -> Mapping[str, Form]:
+        frozen = {spec.name for spec in self.schema().parameters if spec.role == "frozen"}
+        stored = {
+            slot.place: Source.undoing(name, axes) for name, (slot, axes) in self._places.items()
+        }
+        found = list(_inventory.slots(self._model, sharded=self._sharded))
+        sources = {
+            slot.place: stored.get(tied[0].place)
+            for tied in _inventory.group_tied(found)
+            for slot in tied
+        }
+        return _forms.forms(self._model, sources, frozen, self._converted)
 
     def _stored(self, name: str) -> torch.Tensor:
         """A view of the tensor in its stored layout, outside autograd."""

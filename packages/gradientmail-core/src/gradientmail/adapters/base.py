@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 import numpy as np
 from numpy.typing import NDArray
 
+from gradientmail.adapters.forms import Form
 from gradientmail.serialization import Floats, Region, Schema, TensorBytes
 
 
@@ -65,6 +66,14 @@ class Adapter(ABC):
     def defer(self, loss: Any) -> Callable[[], float]:
         """A function that gives ``loss`` as a float on a background thread. This must not wait."""
         return lambda: float(loss.item() if hasattr(loss, "item") else loss)
+
+    def lora_scales(self) -> Mapping[str, float]:
+        """By stored name, the factor on each LoRA matrix's output. Nodes must agree on it."""
+        return {}
+
+    def export_forms(self) -> Mapping[str, Form]:
+        """How this model is saved, by the format that ``export`` is asked for."""
+        return {}
 
 
 def read_array(array: NDArray[Any], target: Floats) -> None:

@@ -1,4 +1,4 @@
-"""``gradientmail export`` and ``verify``."""
+"""``gradientmail export``, ``attach`` and ``verify``."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,67 +13,122 @@ from gradientmail.cli.terminal import AsJson, Round, Url
 from gradientmail.display import counted, size
 from gradientmail.errors import ConfigurationError, GradientMailError
 from gradientmail.inspection import Audit, Receipt
+from gradientmail.inspection._changing.export import SHARD_SIZE
+from gradientmail.protocol import keys
+from gradientmail.protocol.attachments import CONTENTS
 
 
 def export(
     url: Url,
-    out: Annotated[Path, typer.Argument(metavar="OUT.safetensors", help="The file to write.")],
+    out: Annotated[
+        str,
+        typer.Argument(metavar="OUT", help="A safetensors file, or with a final slash a folder."),
+    ],
     round: Round = None,
     as_json: AsJson = False,
+    folder: Annotated[
+        bool, typer.Option("--folder", help="Write a folder, whatever OUT looks like.")
+    ] = False,
+    format: Annotated[
+        str | None,
+        typer.Option(metavar="torch|mlx|stored", help="Whose names and layouts to write."),
+    ] = None,
+    base: Annotated[
+        Path | None, typer.Option(help="The checkpoint that holds the frozen tensors.")
+    ] = None,
+    shard_size: Annotated[
+        int, typer.Option(metavar="BYTES", help="The most tensor bytes in one file of a folder.")
+    ] = SHARD_SIZE,
 ) -> None:
-    """Write a run's model to a safetensors file, with a receipt."""
+    """Write a run's model to a safetensors file, or to a folder that its library loads."""
     with terminal.progress() as bar:
-        done = inspection.export(url, out, round=terminal.chosen(round), on_progress=bar)
+        done = inspection.export(
+            url,
+            out,
+            round=terminal.chosen(round),
+            folder=folder,
+            format=format,
+            base=base,
+            shard_size=shard_size,
+            on_progress=bar,
+        )
     if as_json:
         return terminal.say_json(done)
     terminal.say(f"Wrote {counted(done.tensors, 'tensor')} to {done.path} ({size(done.size)}).")
-    if done.frozen:
-        terminal.say(
-            f"It lacks the {counted(done.frozen, 'frozen tensor')}, which a run never stores. Load"
-            " it over the base model, with strict=False."
-        )
-    return terminal.say(*_receipt(done.receipt))
+    if done.files:
+        terminal.say(f"The folder holds {', '.join(done.files)}.")
+    elif not out.endswith(".safetensors"):
+        terminal.say("That is one safetensors file. For a folder, end OUT with a slash.")
+    return terminal.say(*done.notes, *_receipt(done.receipt))
+
+
+def attach(
+    url: Url,
+    files: Annotated[
+        list[Path] | None, typer.Argument(metavar="[FILE|FOLDER]...", help="What to attach.")
+    ] = None,
+    replace: Annotated[
+        bool, typer.Option("--replace", help="Overwrite attached files of the same names.")
+    ] = False,
+    remove: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="An attached file to delete.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Give a run files, such as a tokenizer, for its exports. Without any, list those it has."""
+    names = inspection.attach(url, files or (), replace=replace, remove=remove or ())
+    if as_json:
+        return terminal.say_json({"files": names})
+    terminal.say(f"The run carries {counted(len(names), 'attached file')}.")
+    return terminal.say(*(f"  {name}" for name in names))
 
 
 def verify(
     what: Annotated[
-        str, typer.Argument(metavar="URL|FILE", help="A run's mailbox, or an exported file.")
+        str,
+        typer.Argument(
+            metavar="URL|EXPORT", help="A run's mailbox, or an exported file or folder."
+        ),
     ],
     against: Annotated[
-        str | None, typer.Option(metavar="URL", help="The run that a file should come from.")
+        str | None, typer.Option(metavar="URL", help="The run that an export should come from.")
     ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Audit a run from its store, or check an exported file against its receipt."""
-    is_file = _is_file(what)
-    if against is not None and not is_file:
-        raise ConfigurationError(f"--against checks an exported file, and {what} is not a file.")
+    """Audit a run from its store, or check an export against its receipt."""
+    is_export = _is_export(what)
+    if against is not None and not is_export:
+        raise ConfigurationError(
+            f"--against checks an export, and {what} is not a file or an exported folder."
+        )
     with terminal.progress() as bar:
-        if is_file:
+        if is_export:
             audit = inspection.verify_file(what, against=against, on_progress=bar)
         else:
             audit = inspection.verify(what, on_progress=bar)
     if as_json:
         terminal.say_json({"ok": audit.ok, **msgspec.to_builtins(audit)})
     else:
-        terminal.say(*map(str, audit.problems), *audit.notes, *_findings(audit, is_file))
+        terminal.say(*map(str, audit.problems), *audit.notes, *_findings(audit, is_export))
     if not audit.ok:
         found = counted(len(audit.problems), "problem")
         raise GradientMailError(f"Verification found {found}, first that {audit.problems[0]}.")
 
 
-def _is_file(what: str) -> bool:
+def _is_export(what: str) -> bool:
     try:
         path = Path(what).expanduser()
-        return "://" not in what and (
-            path.is_file() or (path.suffix == ".safetensors" and not path.is_dir())
-        )
+        if "://" in what:
+            return False
+        if path.is_dir():
+            return (path / CONTENTS).exists() and not (path / keys.MANIFEST).exists()
+        return path.is_file() or path.suffix == ".safetensors"
     except (OSError, RuntimeError):
         return False
 
 
-def _findings(audit: Audit, is_file: bool) -> Iterator[str]:
-    if audit.ok and is_file:
+def _findings(audit: Audit, is_export: bool) -> Iterator[str]:
+    if audit.ok and is_export:
         yield f"Verified {counted(audit.objects, 'tensor')} ({size(audit.size)})."
     elif audit.ok:
         yield (
@@ -82,7 +137,7 @@ def _findings(audit: Audit, is_file: bool) -> Iterator[str]:
         )
     if audit.receipt:
         yield from _receipt(audit.receipt)
-    if audit.ok and not is_file:
+    if audit.ok and not is_export:
         swept = "; the others have been swept" if audit.replayed < audit.updates else ""
         yield f"  replayed  {audit.replayed:,} of {counted(audit.updates, 'update')}{swept}"
 

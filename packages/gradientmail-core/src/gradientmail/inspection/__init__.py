@@ -8,6 +8,7 @@ from gradientmail.inspection._auditing.audit import Audit, Problem
 from gradientmail.inspection._auditing.receipt import Receipt
 from gradientmail.inspection._auditing.verify import verify
 from gradientmail.inspection._auditing.verify_file import verify_file
+from gradientmail.inspection._changing.attach import attach
 from gradientmail.inspection._changing.export import Export, export
 from gradientmail.inspection._changing.fork import Fork, fork
 from gradientmail.inspection._changing.gc import Collection, gc
@@ -34,6 +35,7 @@ __all__ = [
     "Receipt",
     "Report",
     "Status",
+    "attach",
     "checkpoints",
     "doctor",
     "export",

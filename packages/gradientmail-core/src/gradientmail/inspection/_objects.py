@@ -3,12 +3,14 @@
 import re
 from typing import Literal, TypeAlias
 
-from gradientmail.protocol import keys
+from gradientmail.protocol import attachments, blueprints, keys
 from gradientmail.protocol.run import Run
 
 Kind: TypeAlias = Literal[
     "manifest",
     "preflight",
+    "blueprint",
+    "file",
     "record",
     "keyframe",
     "update",
@@ -31,6 +33,10 @@ def kind_of(run: Run, key: str) -> Kind | None:
         return "manifest"
     if stem_of(key) in (keys.preflight(run.manifest.run), keys.preflight_arrays(run.manifest.run)):
         return "preflight"
+    if blueprints.is_key(run, key):
+        return "blueprint"
+    if attachments.name_in(run, key):
+        return "file"
     if delta := keys.DeltaKey.parse(key):
         return "delta" if delta.fragment < run.fragments else None
     if keys.LeaseKey.parse(key):

@@ -44,22 +44,27 @@ async def at_round(run: Run, round: int | str | None, work: Callable[[int], Awai
     return await work(await run.head())
 
 
-@contextlib.contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
-    """A file that takes the place of ``path`` only once it is complete."""
+def refuse_url(path: Path) -> None:
+    """Raise if an output's path was meant as a URL."""
     # A Path has dropped the second slash of a URL.
     if (url := re.match(r"(\w{2,}):/", path.as_posix())) and not path.parent.is_dir():
         raise ConfigurationError(
             f"The output must be a file on this machine, not a URL ({url[1]}://). Write it here,"
             " and then upload it."
         )
+
+
+@contextlib.contextmanager
+def drafting(path: Path) -> Iterator[Path]:
+    """An empty file that takes the place of ``path`` only once it is complete."""
+    refuse_url(path)
     if path.is_dir():
         raise ConfigurationError(f"{path} is a folder. Name a file to write.")
     draft = path.with_name(f".{secrets.token_hex(8)}.draft")
     try:
-        with draft.open("xb") as file:
-            yield file
-            file.flush()
+        draft.touch(exist_ok=False)
+        yield draft
+        with draft.open("r+b") as file:
             os.fsync(file.fileno())
         draft.replace(path)
     except OSError as error:
@@ -70,3 +75,10 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
     finally:
         with contextlib.suppress(OSError):
             draft.unlink()
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """``drafting``, with the file open."""
+    with drafting(path) as draft, draft.open("wb") as file:
+        yield file

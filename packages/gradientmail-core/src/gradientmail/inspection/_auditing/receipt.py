@@ -20,6 +20,9 @@ from gradientmail.serialization import DTYPES
 
 # Entries of an export's metadata. The seal is the hash of all the others.
 RECEIPT, TENSORS, SEAL = "gradientmail.receipt", "gradientmail.tensors", "gradientmail.seal"
+# A file that is not simply the run's tensors as stored also says where each of its own comes from,
+# and holds the hashes of the frozen ones.
+SOURCES, FROZEN = "gradientmail.sources", "gradientmail.frozen"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,7 +34,8 @@ class Receipt:
         round: The round after which the model was taken. -1 is the start.
         manifest: The hash of the manifest, as stored.
         record: The hash of the round's record, as stored. At the start it is the manifest's.
-        model: The hash of the name, dtype, shape and bytes of every exported tensor.
+        model: The hash of the name, dtype, shape and bytes of every tensor that the run stores. It
+            is the same in every format of export.
     """
 
     run: str

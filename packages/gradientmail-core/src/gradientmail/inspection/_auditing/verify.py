@@ -15,7 +15,7 @@ from gradientmail.limits import MAX_SLOTS
 from gradientmail.loading import open_patiently
 from gradientmail.mailbox import Location
 from gradientmail.preflight import storage
-from gradientmail.protocol import keys
+from gradientmail.protocol import attachments, blueprints, keys
 from gradientmail.protocol.concurrency import each
 from gradientmail.protocol.records import Claim, Lease, Marker
 from gradientmail.protocol.run import Run
@@ -124,6 +124,10 @@ async def _check_the_rest(
                 await run.record(keys.ordinal(key) or 0)
             elif kinds[key] in _DOCUMENTS:
                 await run.note(key, _DOCUMENTS[kinds[key]])
+            elif kinds[key] == "blueprint":
+                await blueprints.read(run, key)
+            elif name := attachments.name_in(run, key):
+                await attachments.read(run, name, sizes[key])
             elif kinds[key] == "sign":
                 if sizes[key]:
                     raise CorruptObjectError(key, "should be empty")

@@ -1,112 +1,78 @@
-"""Checking an exported file against its receipt, and the receipt against the run."""
+"""Checking an export against its receipt, and the receipt against the run."""
 
 import asyncio
 import dataclasses
-import os
-from collections.abc import Iterator
+from collections.abc import Sequence
 from pathlib import Path
-from typing import BinaryIO
 
-from gradientmail.errors import ConfigurationError, CorruptObjectError, RunNotFoundError
+from gradientmail.display import counted
+from gradientmail.errors import ConfigurationError, RunNotFoundError
 from gradientmail.inspection._auditing.audit import Audit, Problem
-from gradientmail.inspection._auditing.receipt import (
-    RECEIPT,
-    SEAL,
-    TENSORS,
-    Fingerprint,
-    Receipt,
-    issue,
-    mapping_hash,
-    tensor_hash,
-)
+from gradientmail.inspection._auditing.exported import check_file, check_folder
+from gradientmail.inspection._auditing.header import Header
+from gradientmail.inspection._auditing.receipt import Fingerprint, Receipt, issue, mapping_hash
+from gradientmail.inspection._exporting.choosing import stored_form
 from gradientmail.inspection._work import FilePath, Meter, OnProgress
 from gradientmail.learner.background import run_blocking
 from gradientmail.loading import open_run
 from gradientmail.mailbox import Location
-from gradientmail.protocol import keys
+from gradientmail.protocol import blueprints, keys
 from gradientmail.protocol.checkpoints import replica_at
-from gradientmail.protocol.sealing import Slot, fills, header_end, parse, read_header
-
-_LONGEST_HEADER = 100_000_000
-_CHUNK = 1 << 22
-
-
-class _UnreadableError(Exception):
-    pass
+from gradientmail.protocol.run import Run
 
 
 def verify_file(
     path: FilePath, *, against: Location | None = None, on_progress: OnProgress = None
 ) -> Audit:
-    """Check every tensor of an export against the receipt in it.
+    """Check every tensor of an exported file or folder against the receipt in it.
 
     That finds damage, but whoever changes a file can write it a new receipt. ``against`` names
     the run, and checks that the receipt is really that run's.
     """
     path = Path(path).expanduser()
+    check = check_folder if path.is_dir() else check_file
     try:
-        with path.open("rb") as file:
-            audit = _check(file, on_progress)
-    except _UnreadableError as error:
-        return Audit(problems=(Problem(str(path), str(error)),))
+        audit, headers = check(path, on_progress)
     except OSError as error:
         raise ConfigurationError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
     if against is None or audit.receipt is None:
         return audit
-    problems, notes = run_blocking(_compare(audit.receipt, against, on_progress))
-    receipt = None if problems else audit.receipt
-    return dataclasses.replace(audit, problems=tuple(problems), notes=tuple(notes), receipt=receipt)
-
-
-def _check(file: BinaryIO, on_progress: OnProgress) -> Audit:
-    slots, receipt, expected = _header(file)
-    start, size = file.tell(), os.fstat(file.fileno()).st_size
-    if not fills(slots.values(), size - start):
-        raise _UnreadableError("is cut short, or its tensors do not fill it")
-    meter = Meter(on_progress, "Hashing", size - start)
-
-    def chunks(begin: int, end: int) -> Iterator[bytes]:
-        file.seek(start + begin)
-        for offset in range(begin, end, _CHUNK):
-            yield (chunk := file.read(min(_CHUNK, end - offset)))
-            meter.advance(len(chunk))
-
-    problems = [Problem(name, "is missing") for name in expected.keys() - slots.keys()]
-    for name, slot in slots.items():
-        if name not in expected:
-            problems.append(Problem(name, "is not in the receipt"))
-        elif tensor_hash(slot.dtype, slot.shape, chunks(*slot.data_offsets)) != expected[name]:
-            problems.append(Problem(name, "does not match its hash in the receipt"))
-    return Audit(
-        problems=tuple(sorted(problems)),
-        receipt=None if problems else receipt,
-        objects=len(slots),
-        size=size,
+    run = run_blocking(open_run(against))
+    problems, notes = run_blocking(_compare(audit.receipt, run, on_progress))
+    problems = problems or run_blocking(_misplaced(headers, run))
+    if frozen := {name for header in headers for name in header.frozen}:
+        count = counted(len(frozen), "frozen tensor")
+        notes.append(f"The run does not store the {count}, so only the receipt vouches there.")
+    return dataclasses.replace(
+        audit,
+        problems=tuple(problems),
+        notes=(*audit.notes, *notes),
+        receipt=None if problems else audit.receipt,
     )
 
 
-def _header(file: BinaryIO) -> tuple[dict[str, Slot], Receipt, dict[str, str]]:
-    length = header_end(file.read(8)) - 8
-    try:
-        text = file.read(length) if length <= _LONGEST_HEADER else b""
-        metadata, slots = read_header(file.name, text)
-        if not metadata.keys() & {RECEIPT, TENSORS, SEAL}:
-            raise _UnreadableError("has no receipt: `gradientmail export` did not write it")
-        if metadata.pop(SEAL, None) != mapping_hash(metadata):
-            raise _UnreadableError("has a receipt that was altered")
-        receipt = parse(file.name, metadata.get(RECEIPT, ""), Receipt)
-        expected = parse(file.name, metadata.get(TENSORS, ""), dict[str, str])
-    except CorruptObjectError:
-        raise _UnreadableError("is not a safetensors file, or its header is damaged") from None
-    if mapping_hash(expected) != receipt.model:
-        raise _UnreadableError("has a receipt for other tensors")
-    return slots, receipt, expected
+async def _misplaced(headers: Sequence[Header], run: Run) -> list[Problem]:
+    """The tensors with a name or a layout that no learner of the run gave them."""
+    sources = {name: s for header in headers for name, s in (header.sources or {}).items()}
+    if not sources:
+        return []
+    forms = [form for each in await blueprints.read_all(run) for form in each.forms.values()]
+    forms.append(stored_form(run.manifest))
+    specs = run.manifest.schema.by_name()
+    frozen = {name for header in headers for name in header.frozen}
+    return [
+        Problem(name, "is not the tensor that the run has under that name")
+        for name, source in sorted(sources.items())
+        if source.stored not in specs
+        or (source.stored in frozen) != (specs[source.stored].role == "frozen")
+        or all(form.tensors.get(name) != source for form in forms)
+    ]
 
 
 async def _compare(
-    receipt: Receipt, location: Location, on_progress: OnProgress
+    receipt: Receipt, run: Run, on_progress: OnProgress
 ) -> tuple[list[Problem], list[str]]:
-    run, round = await open_run(location), receipt.round
+    round = receipt.round
     if (await issue(run, -1, "")).manifest != receipt.manifest:
         return [Problem(keys.MANIFEST, "is not that of the run in the receipt")], []
     if round >= 0 and not await run.decided(round):

@@ -1,45 +1,40 @@
-"""Writing a run's model to a safetensors file, one fragment at a time."""
+"""Writing a run's model to a file or a folder, one fragment at a time."""
 
 import asyncio
 import dataclasses
-from collections.abc import Mapping
+import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO
 
-import msgspec
-
-from gradientmail.inspection._auditing.receipt import (
-    RECEIPT,
-    SEAL,
-    TENSORS,
-    Fingerprint,
-    Receipt,
-    issue,
-    mapping_hash,
-)
-from gradientmail.inspection._work import FilePath, Meter, OnProgress, at_round, replacing
+from gradientmail.errors import ConfigurationError
+from gradientmail.inspection._auditing.receipt import Fingerprint, Receipt, issue, mapping_hash
+from gradientmail.inspection._exporting import frozen
+from gradientmail.inspection._exporting.choosing import STORED, choose
+from gradientmail.inspection._exporting.folder import furnish, replacing_folder, weights_files
+from gradientmail.inspection._exporting.weights import BLANK, WeightsFile
+from gradientmail.inspection._work import FilePath, Meter, OnProgress, at_round, drafting
 from gradientmail.learner.background import run_blocking
 from gradientmail.loading import open_run
 from gradientmail.mailbox import Location
 from gradientmail.protocol.checkpoints import replica_at
-from gradientmail.protocol.manifest import Manifest
 from gradientmail.protocol.replica import Replica
 from gradientmail.protocol.run import Run
-from gradientmail.protocol.sealing import Slot, raw_bytes
-from gradientmail.serialization import DTYPES
 
-_BLANK = "0" * 64
+SHARD_SIZE = 5_000_000_000
 
 
 @dataclass(frozen=True, kw_only=True)
 class Export:
-    """A file that was written.
+    """A file or a folder that was written.
 
     Attributes:
         size: Its bytes.
-        tensors: The names in it. A tied tensor is there under each of its names.
+        tensors: The names in it. A tied tensor may be there under each of its names.
         frozen: The tensors that it lacks, because the run never stored them.
+        format: Whose names and layouts it has.
+        files: The files in a folder. Empty for a file.
+        notes: What whoever loads it should know.
     """
 
     path: str
@@ -47,6 +42,9 @@ class Export:
     tensors: int
     frozen: int
     receipt: Receipt
+    format: str = STORED
+    files: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
 
 
 def export(
@@ -54,67 +52,84 @@ def export(
     path: FilePath,
     *,
     round: int | str | None = None,
+    folder: bool = False,
+    format: str | None = None,
+    base: FilePath | None = None,
+    shard_size: int = SHARD_SIZE,
     on_progress: OnProgress = None,
 ) -> Export:
-    """Write the trained tensors and the buffers, in the founder's dtypes, with a receipt.
+    """Write a run's model in the founder's dtypes, with a receipt. It appears whole or not at all.
 
-    The file appears whole or not at all. ``round`` is a number or a checkpoint's name, and the
-    newest by default.
+    A file holds the trained tensors and the buffers. A folder also holds the run's files, and is
+    what ``from_pretrained``, ``PeftModel.from_pretrained`` or mlx-lm loads.
+
+    Args:
+        path: A folder if it ends in a slash or is one already, and otherwise a safetensors file.
+        round: A number or a checkpoint's name. The default is the newest round.
+        folder: Write a folder, whatever ``path`` looks like.
+        format: Whose names and layouts to write: ``torch``, ``mlx``, or the run's, ``stored``.
+            The default is the founder's framework for a folder, and ``stored`` for a file.
+        base: A safetensors file, or a folder of them, that holds the frozen tensors.
+        shard_size: The most bytes of tensors in one file of a folder.
     """
-    run, target = run_blocking(open_run(mailbox)), Path(path).expanduser()
-    slots = _slots(run.manifest)
-    with replacing(target) as file:
-        writing = at_round(run, round, lambda at: _write(run, at, slots, file, on_progress))
+    if not isinstance(shard_size, int) or shard_size < 1:
+        raise ConfigurationError(f"shard_size must be a number of bytes, not {shard_size!r}.")
+    run = run_blocking(open_run(mailbox))
+    target = Path(path).expanduser()
+    folder = folder or os.fspath(path).endswith(("/", os.sep)) or target.is_dir()
+    checkpoint = None if base is None else Path(base).expanduser()
+    choice = run_blocking(choose(run, format, folder, has_base=base is not None))
+    names: tuple[str, ...] = ()
+    with (replacing_folder if folder else drafting)(target) as draft:
+        if folder:
+            files = weights_files(draft, run.manifest, choice, shard_size)
+        else:
+            files = [WeightsFile(draft, run.manifest, choice.tensors, choice.format)]
+        writing = at_round(run, round, lambda at: _write(run, at, files, checkpoint, on_progress))
         receipt = run_blocking(writing)
+        if folder:
+            names = run_blocking(furnish(draft, run, choice, files, receipt))
+        size = sum(each.stat().st_size for each in [draft / name for name in names] or [draft])
+    written = {source.stored for source in choice.tensors.values()}
     return Export(
         path=str(target),
-        size=target.stat().st_size,
-        tensors=len(slots),
-        frozen=sum(spec.role == "frozen" for spec in run.manifest.tensors),
+        size=size,
+        tensors=len(choice.tensors),
+        frozen=sum(s.role == "frozen" and s.name not in written for s in run.manifest.tensors),
         receipt=receipt,
+        format=choice.format,
+        files=names,
+        notes=choice.notes,
     )
 
 
-def _slots(manifest: Manifest) -> dict[str, Slot]:
-    """Where each name's bytes go. The widest dtypes come first, which aligns every tensor."""
-    slots, offset = {}, 0
-    for spec in sorted(manifest.tensors, key=lambda spec: -DTYPES[spec.dtype].itemsize):
-        for name in (spec.name, *spec.aliases) if spec.role != "frozen" else ():
-            end = offset + spec.size * DTYPES[spec.dtype].itemsize
-            slots[name], offset = Slot(spec.dtype, spec.shape, (offset, end)), end
-    return slots
-
-
 async def _write(
-    run: Run, round: int, slots: Mapping[str, Slot], file: BinaryIO, on_progress: OnProgress
+    run: Run, round: int, files: Sequence[WeightsFile], base: Path | None, on_progress: OnProgress
 ) -> Receipt:
-    # The header holds hashes of what follows it, so it is written last. Its length is known.
-    receipt = await issue(run, round, _BLANK)
-    start = len(_header(slots, receipt, dict.fromkeys(slots, _BLANK)))
+    receipt = await issue(run, round, BLANK)
+    for file in files:
+        file.begin(receipt)
+    # The base comes first, so that a wrong one is refused before the long download.
+    if base is not None:
+        await asyncio.to_thread(_store_frozen, run, files, base)
     fingerprint, meter = Fingerprint(run), Meter(on_progress, "Exporting", run.fragments)
 
     def store(replica: Replica) -> None:
         for name, array in fingerprint.tensors(replica):
-            file.seek(start + slots[name].data_offsets[0])
-            file.write(raw_bytes(array))
+            for file in files:
+                file.store(name, array)
 
     for fragment in range(run.fragments):
         await asyncio.to_thread(store, await replica_at(run, fragment, round))
         meter.advance()
     receipt = dataclasses.replace(receipt, model=mapping_hash(fingerprint.hashes))
-    file.seek(0)
-    file.write(_header(slots, receipt, fingerprint.hashes))
+    for file in files:
+        file.finish(receipt, fingerprint.hashes)
     return receipt
 
 
-def _header(slots: Mapping[str, Slot], receipt: Receipt, hashes: Mapping[str, str]) -> bytes:
-    metadata = {
-        # Transformers refuses a file that names no format.
-        "format": "pt",
-        RECEIPT: msgspec.json.encode(receipt).decode(),
-        TENSORS: msgspec.json.encode(hashes, order="sorted").decode(),
-    }
-    metadata[SEAL] = mapping_hash(metadata)
-    text = msgspec.json.encode({"__metadata__": metadata, **slots})
-    text += b" " * (-len(text) % 8)
-    return len(text).to_bytes(8, "little") + text
+def _store_frozen(run: Run, files: Sequence[WeightsFile], base: Path) -> None:
+    sources = [source for file in files for source in file.tensors.values()]
+    for name, array in frozen.find(run.manifest, sources, base):
+        for file in files:
+            file.store(name, array)

@@ -41,7 +41,7 @@ def gc(mailbox: Location, *, dry_run: bool = False, on_progress: OnProgress = No
     """Delete what neither a checkpoint nor the newest model needs. The run can still be resumed.
 
     It refuses a run with a live node, and first rebuilds the newest model from what will remain.
-    Records stay, and so does every object that is not the run's own.
+    Records and attached files stay, and so does every object that is not the run's own.
     """
     return run_blocking(_collect(mailbox, dry_run, on_progress))
 

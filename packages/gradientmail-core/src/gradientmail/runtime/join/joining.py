@@ -3,7 +3,10 @@
 from gradientmail.algorithms import DiLoCo
 from gradientmail.backends import Backend
 from gradientmail.events import RunStarted
-from gradientmail.preflight import record, storage
+from gradientmail.preflight import Reference, record, storage
+from gradientmail.protocol import blueprints
+from gradientmail.protocol.blueprints import Blueprint
+from gradientmail.protocol.manifest import Manifest
 from gradientmail.protocol.patience import PatientMailbox
 from gradientmail.protocol.replica import Replica
 from gradientmail.protocol.run import Run, no_run
@@ -32,15 +35,30 @@ async def join(host: Host, setup: Setup, model: Model | None) -> Node:
         draft, founding = admission.draft_run(setup, setup.algorithm or DiLoCo(), model)
         reference = record(model.adapter, setup.preflight) if setup.preflight else None
         await host.call(admission.probe(mailbox))
-        manifest = await host.call(admission.found(mailbox, draft, founding, reference))
+        manifest = await host.call(
+            _found(Run(mailbox, draft), founding, reference, model.blueprint())
+        )
         if manifest.run == draft.run:
             size = sum(replica.layout.size for replica in founding)
             setup.emit(RunStarted(mailbox.url, size, len(founding)))
         else:
             founding = []
             await _check(host, setup, model, Run(mailbox, manifest))
+    if model is not None and not founding:
+        await host.call(blueprints.offer(Run(mailbox, manifest), model.blueprint()))
     exact = exact_backend(setup.backend, manifest.algorithm)
     return await host.call(_start(setup, Run(mailbox, manifest), model, founding, exact))
+
+
+async def _found(
+    draft: Run, replicas: list[Replica], reference: Reference | None, blueprint: Blueprint
+) -> Manifest:
+    # The blueprint precedes the manifest, so that no crash or race leaves the run without it.
+    await blueprints.lay_down(draft, blueprint)
+    winner = await admission.found(draft.mailbox, draft.manifest, replicas, reference)
+    if winner.run != draft.manifest.run and not blueprint.empty:
+        await draft.mailbox.delete([blueprints.founder_key(draft)])
+    return winner
 
 
 async def _check(host: Host, setup: Setup, model: Model | None, run: Run) -> None:
@@ -52,6 +70,8 @@ async def _check(host: Host, setup: Setup, model: Model | None, run: Run) -> Non
         if setup.preflight is not None:
             reference = await host.call(storage.download(run))
             vetting.vet(model, setup.preflight, reference, run.mailbox.url)
+        if model.scales:
+            model.check_scales(await host.call(blueprints.of_founder(run)), run.mailbox.url)
 
 
 async def _start(

@@ -1,5 +1,6 @@
 """A user's model, as the run sees it. Everything here runs on the caller's thread."""
 
+import math
 from collections.abc import Hashable, Iterable, Mapping, Set
 from typing import Any
 
@@ -9,6 +10,7 @@ from numpy.typing import NDArray
 
 from gradientmail.adapters import Adapter
 from gradientmail.errors import ConfigurationError, MismatchError
+from gradientmail.protocol.blueprints import Blueprint
 from gradientmail.protocol.layout import Layout
 from gradientmail.protocol.manifest import Manifest
 from gradientmail.protocol.payload import Buffers
@@ -27,6 +29,7 @@ class Model:
         self.adapter = adapter
         self.schema = adapter.schema()
         self.specs = self.schema.by_name()
+        self.scales = dict(adapter.lora_scales())
 
     def identities(self) -> Set[Hashable]:
         """See ``Adapter.identities``, for the trainable tensors."""
@@ -71,6 +74,26 @@ class Model:
             raise MismatchError(
                 f"This model is not the one in {url}:{_listing(differences)}\nUse the run's model,"
                 " or start a new run in another location."
+            )
+
+    def blueprint(self) -> Blueprint:
+        """What a run should know of this model besides its tensors."""
+        forms = dict(self.adapter.export_forms())
+        return Blueprint(framework=self.adapter.framework, scales=self.scales, forms=forms)
+
+    def check_scales(self, founder: Blueprint | None, url: str) -> None:
+        """Raise if a LoRA matrix has another scale here than in the founder's model."""
+        theirs = founder.scales if founder else {}
+        differences = [
+            f"{name!r} is scaled by {scale:g} here, and by {theirs[name]:g} in the run"
+            for name, scale in sorted(self.scales.items())
+            if name in theirs and not math.isclose(scale, theirs[name], rel_tol=1e-5)
+        ]
+        if differences:
+            raise MismatchError(
+                f"This model's LoRA scaling is not that of {url}:{_listing(differences)}\nUse the"
+                " run's lora_alpha. The scale is lora_alpha / r in peft, or lora_alpha / sqrt(r)"
+                " with use_rslora, and is called scale in mlx-lm."
             )
 
     def check_unchanged(self) -> None:
