@@ -9,6 +9,7 @@ pytest.importorskip("mlx_lm")
 pytest.importorskip("peft")
 
 import mlx.core as mx
+import mlx_lm
 import peft
 import torch
 from mlx import nn
@@ -23,7 +24,7 @@ from gradientmail import inspection
 from gradientmail.adapters import adapt
 from gradientmail.errors import ConfigurationError, MismatchError
 from gradientmail_mlx import MlxAdapter
-from support.exports import SIZES, TOKENS, join, language_model, logits, trained
+from support.exports import SIZES, TOKENS, join, language_model, logits, tokenizer, trained
 
 # Three channels and kernels of three: every weight has the same shape in both layouts.
 IMAGES = np.random.default_rng(0).standard_normal((2, 6, 6, 3), np.float32)
@@ -132,10 +133,14 @@ def test_an_mlx_learner_that_joins_knows_better_than_torch(run, out):
     np.testing.assert_array_equal(features(loaded.net[0]), features(model.net[0]))
 
 
-def test_mlx_lm_loads_the_shards_of_a_run_that_it_founded(run, out):
+def test_mlx_lm_loads_the_shards_of_a_run_that_it_founded(run, out, tmp_path):
     model = trained_in_mlx(mlx_llama(), run)
+    tokenizer("to", "be").save_pretrained(tmp_path / "tokenizer")
+    inspection.attach(run, tmp_path / "tokenizer")
     assert inspection.export(run, out, folder=True, shard_size=6000).format == "mlx"
-    np.testing.assert_array_equal(mlx_logits(load_model(out)[0]), mlx_logits(model))
+    loaded, words = mlx_lm.load(str(out))
+    np.testing.assert_array_equal(mlx_logits(loaded), mlx_logits(model))
+    assert words.encode("be to") == [2, 1]
 
 
 def test_mlx_lm_loads_the_folder_of_a_transformers_model_as_it_is(run, out):

@@ -9,6 +9,7 @@ pytest.importorskip("peft")
 
 import peft
 import torch
+import transformers
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
@@ -17,7 +18,7 @@ from gradientmail import inspection
 from gradientmail.errors import ConfigurationError, MismatchError
 from gradientmail.runtime.join import admission
 from gradientmail_torch import TorchAdapter
-from support.exports import join, language_model, logits, trained
+from support.exports import SIZES, join, language_model, logits, trained
 from support.runs import contents
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*tie_word_embeddings", "ignore:.*save_embedding")
@@ -59,6 +60,23 @@ def assert_loads_as(model, run, out, base):
 def test_an_adapter_loads_over_its_base(run, out, options):
     model = trained(lora(language_model(tie_word_embeddings=True), **options), run)
     assert_loads_as(model, run, out, language_model(tie_word_embeddings=True))
+
+
+def test_a_classifier_with_trained_biases_loads(run, out):
+    def base():
+        torch.manual_seed(0)
+        return transformers.BertForSequenceClassification(transformers.BertConfig(**SIZES))
+
+    model = lora(base(), task_type="SEQ_CLS", bias="all", target_modules=["query"])
+    assert_loads_as(trained(model, run), run, out, base())
+
+
+def test_an_adapter_with_a_frozen_matrix_of_its_own_is_refused(run, out):
+    model = lora()
+    model.base_model.model.model.layers[0].self_attn.q_proj.lora_A.requires_grad_(False)
+    trained(model, run)
+    with pytest.raises(ConfigurationError, match=r"1 frozen tensor, such as .*lora_A"):
+        inspection.export(run, out, folder=True)
 
 
 def test_an_adapter_of_another_kind_loads(run, out):

@@ -8,9 +8,7 @@ import pytest
 
 pytest.importorskip("transformers")
 
-import tokenizers
 import torch
-import transformers
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -18,7 +16,7 @@ from gradientmail import inspection
 from gradientmail.errors import ConfigurationError, MismatchError
 from gradientmail_torch import Island, TorchAdapter
 from gradientmail_torch._files import attach_files
-from support.exports import language_model, logits, trained
+from support.exports import language_model, logits, tokenizer, trained
 from support.runs import contents, in_parallel
 
 
@@ -37,13 +35,6 @@ def assert_loads_as(model, folder):
     assert not any(report.values())
     assert torch.equal(logits(loaded), logits(model))
     return loaded
-
-
-def tokenizer(*words):
-    vocabulary = {word: index for index, word in enumerate(("?", *words))}
-    inner = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, unk_token="?"))
-    inner.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=inner, chat_template="{{ 1 }}")
 
 
 @pytest.mark.parametrize(("tied", "dtype"), [(True, torch.float32), (False, torch.bfloat16)])
@@ -158,17 +149,18 @@ def test_a_config_that_cannot_be_saved_stops_the_export_and_not_the_training(run
         inspection.export(run, out, folder=True)
 
 
-def test_racing_callbacks_attach_one_tokenizer_and_a_later_one_changes_nothing(run, out):
-    model = trained(language_model(), run)
-    in_parallel(*[lambda: attach_files(run, model, tokenizer("to", "be"))] * 3)
-    before = contents(run)
-    attach_files(run, model, tokenizer("other"))
-    attach_files(run, model, None)
-    assert contents(run) == before
+def test_racing_callbacks_attach_one_tokenizer_and_a_later_one_changes_nothing(url, out):
+    model = trained(language_model(), url)
+    in_parallel(*[lambda: attach_files(url, model, tokenizer("to", "be"))] * 3)
+    before = contents(url)
+    attach_files(url, model, tokenizer("other"))
+    attach_files(url, model, None)
+    assert contents(url) == before
 
-    inspection.export(run, out, folder=True)
+    inspection.export(url, out, folder=True)
     loaded = AutoTokenizer.from_pretrained(out)
     assert (loaded("be to")["input_ids"], loaded.chat_template) == ([2, 1], "{{ 1 }}")
+    assert_loads_as(model, out)
 
 
 def test_a_tokenizer_that_saves_code_is_attached_without_it(run, caplog):

@@ -1,5 +1,6 @@
 """Tiny models of transformers, and runs of one learner whose exports are compared with it."""
 
+import tokenizers
 import torch
 import transformers
 
@@ -20,6 +21,13 @@ def language_model(kind="llama", seed=0, **options):
     torch.manual_seed(seed)
     config = transformers.AutoConfig.for_model(kind, **SIZES, **options)
     return transformers.AutoModelForCausalLM.from_config(config).eval()
+
+
+def tokenizer(*words):
+    vocabulary = {word: index for index, word in enumerate(("?", *words))}
+    inner = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, unk_token="?"))
+    inner.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=inner, chat_template="{{ 1 }}")
 
 
 def logits(model):

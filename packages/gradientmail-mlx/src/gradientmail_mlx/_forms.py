@@ -61,8 +61,16 @@ def _config(model: Any) -> dict[str, str]:
     arguments: Any = getattr(model, "args", None)
     if not type(model).__module__.startswith("mlx_lm.") or not dataclasses.is_dataclass(arguments):
         return {}
-    return {"config.json": json.dumps(vars(arguments), indent=2, default=_plain)}
+    return {"config.json": json.dumps(arguments, indent=2, default=_plain)}
 
 
-def _plain(value: object) -> object:
-    return vars(value) if dataclasses.is_dataclass(value) else str(value)
+def _plain(value: Any) -> object:
+    if not dataclasses.is_dataclass(value):
+        return str(value)
+    # The tokenizer's loader reads the config too, and refuses None where it expects a number.
+    stated = {}
+    for field in dataclasses.fields(value):
+        setting = getattr(value, field.name)
+        if setting is not None or field.default is not None:
+            stated[field.name] = setting
+    return stated

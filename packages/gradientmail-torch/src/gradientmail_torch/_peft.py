@@ -60,6 +60,12 @@ def form(model: Any, sources: Sources, frozen: Set[str]) -> Form:
     if (names := _inventory.origins(given, saved)) is None:
         return Form(obstacle="peft computes new tensors when it saves this kind of adapter")
 
+    # With bias="all" peft also picks frozen biases of the base, which whoever loads it has.
+    for name, own in list(names.items()):
+        source = sources[slots[own].place]
+        if source and source.stored in frozen and adapter not in own.split("."):
+            del names[name]
+
     # peft saves no layer that was unfrozen by hand, and no BatchNorm statistics, but loads them.
     covered = {sources[slots[own].place] for own in names.values()}
     others = set(model.peft_config) - {adapter}

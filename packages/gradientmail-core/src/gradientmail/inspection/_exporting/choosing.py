@@ -58,6 +58,8 @@ async def choose(run: Run, format: str | None, folder: bool, has_base: bool) -> 
     lacking = set() if has_base else set(frozen)
     tensors = {name: source for name, source in wanted.items() if name not in lacking}
     notes = list(_omissions(run.manifest, form, tensors))
+    if has_base and not frozen:
+        notes.append("It needs no frozen tensor, so nothing of the base is in it.")
     if format == STORED:
         notes += _pitfalls(found)
     return Choice(format=format, form=form, tensors=tensors, notes=tuple(notes))
