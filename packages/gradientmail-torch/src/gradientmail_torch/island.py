@@ -5,17 +5,22 @@ import dataclasses
 import signal
 from collections.abc import Callable, Iterator, Mapping
 from types import TracebackType
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import torch
 
 import gradientmail as gm
-from gradientmail.errors import ConfigurationError
+from gradientmail.errors import ConfigurationError, FinishedError
 from gradientmail.learner.arguments import sample_count
 from gradientmail.learner.signals import SignalGuard
 from gradientmail_torch._group import Group
 from gradientmail_torch._leader import Leader
 from gradientmail_torch._shards import Shards
+
+T = TypeVar("T")
+
+# The share that is done travels between the ranks as a whole number, in parts of this.
+_WHOLE = 10**9
 
 
 class Island:
@@ -40,7 +45,10 @@ class Island:
     Attributes:
         learner_id: The island's name in the run.
         algorithm: The run's settings.
-        progress: As ``Session.progress``, a step later, and the same on every rank.
+        seed: As ``Session.seed``, and the same on every rank, as a ``DistributedSampler`` needs.
+        progress: As ``Session.progress``, up to a step later, and the same on every rank.
+        finished: The same for ``Session.finished``.
+        share_done: The same for ``Session.share_done``.
     """
 
     def __init__(
@@ -67,18 +75,23 @@ class Island:
         self._late: BaseException | None = None
         self._plan: tuple[torch.Tensor, Any] | None = None
         self._ended = False
+        self._last_commit: gm.Commit | None = None
+        self.algorithm: gm.DiLoCo
+        self.progress = gm.Progress()
+        self.finished = False
+        self.share_done = 0.0
 
-        def join() -> tuple[str, gm.DiLoCo, gm.Progress]:
+        def join() -> tuple[str, int]:
             session = self._session = gm.Session(
                 self._leader,
                 options=options,
                 on_weights_changed=self._leader.weights_changed if on_weights_changed else None,
                 **arguments,
             )
-            return session.learner_id, session.algorithm, session.progress
+            return session.learner_id, session.seed
 
         try:
-            self.learner_id, self.algorithm, self.progress = self._leader.together(join)
+            self.learner_id, self.seed = self._together(join)
         except BaseException:
             self._group.close()
             raise
@@ -98,15 +111,18 @@ class Island:
 
     def wait_for(self, learners: int, timeout: float = 600.0) -> None:
         """See ``Session.wait_for``. An island counts as one learner."""
-        self._leader.together(lambda: self._session.wait_for(learners, timeout))
+        self._together(lambda: self._session.wait_for(learners, timeout))
 
     @contextlib.contextmanager
-    def committed(self) -> Iterator[None]:
-        """Inside the block, every rank holds the committed weights."""
+    def committed(self) -> Iterator[gm.Commit]:
+        """Inside the block, every rank holds the committed weights. Only rank 0's reports count."""
+        if self._ended and self._last_commit is not None:
+            yield self._last_commit
+            return
         stack = contextlib.ExitStack()
-        self._leader.together(lambda: stack.enter_context(self._session.committed()))
+        commit = self._commit_of(lambda: stack.enter_context(self._session.committed()))
         try:
-            yield
+            yield commit
         except BaseException:
             # The other ranks may not be leaving the block, so nothing more can be done together.
             self._group.close()
@@ -145,7 +161,8 @@ class Island:
     ) -> None:
         """Close, in haste after a signal. After any other error, publish nothing."""
         try:
-            if error is None:
+            # Every rank has a FinishedError at the same step.
+            if error is None or isinstance(error, FinishedError):
                 self.close()
             elif error is self._stop:
                 self.hurry()
@@ -159,9 +176,11 @@ class Island:
 
     def _propose(self) -> None:
         """Start to agree on the next step, which overlaps with training it."""
-        numbers = [0, self._signals.interrupted, self._signals.terminated, 0, 0, 0]
+        numbers = [self._signals.interrupted, self._signals.terminated, 0, 0, 0, 0, 0]
         if not self._group.rank:
-            numbers[0], numbers[3:] = self._session.due, dataclasses.astuple(self._session.progress)
+            session = self._session
+            share = round(session.share_done * _WHOLE)
+            numbers[2:] = session.due, share, *dataclasses.astuple(session.progress)
         tensor = torch.tensor(numbers, dtype=torch.int64, device="cpu")
         self._plan = tensor, self._group.start_sum(tensor)
 
@@ -171,13 +190,37 @@ class Island:
         if plan is None:
             return True, None
         self._group.wait(plan[1])
-        due, interrupts, terminations, *progress = plan[0].tolist()
+        interrupts, terminations, due, share, *progress = plan[0].tolist()
+        self.share_done = share / _WHOLE
         self.progress = gm.Progress(*progress)
         return due, _ending(interrupts, terminations)
 
     def _sync(self, loss: Any) -> None:
         samples = self._total_samples()
-        self._leader.together(lambda: self._session.step(samples, loss))
+        self._together(lambda: self._session.step(samples, loss))
+
+    def _together(self, call: Callable[[], T]) -> T:
+        """Make ``call`` on rank 0, and give every rank its result and the session's news."""
+
+        def with_news() -> tuple[T, gm.DiLoCo, gm.Progress, bool, float]:
+            result = call()
+            session = self._session
+            return result, session.algorithm, session.progress, session.finished, session.share_done
+
+        news = self._leader.together(with_news)
+        result, self.algorithm, self.progress, self.finished, self.share_done = news
+        return result
+
+    def _commit_of(self, call: Callable[[], gm.Commit]) -> gm.Commit:
+        """On rank 0 the commit that ``call`` gives, and on the others one that stores nothing."""
+        own: list[gm.Commit] = []
+
+        def round_held() -> int | None:
+            own.append(call())
+            return own[0].round
+
+        round = self._together(round_held)
+        return own[0] if own else gm.Commit(round)
 
     def _total_samples(self) -> int:
         """Samples matter only to deltas, so they are summed only when one may be sent."""
@@ -193,17 +236,22 @@ class Island:
         if self._ended:
             return True
 
-        def leave() -> tuple[bool, gm.Progress]:
+        def leave() -> bool:
             self._session.count(steps=0, samples=samples)
             if hurried:
-                return self._session.hurry(), self._session.progress
+                return self._session.hurry()
             self._session.close()
-            return True, self._session.progress
+            return True
+
+        def last_commit() -> gm.Commit:
+            with self._session.committed() as commit:
+                return commit
 
         try:
             self._agreed()
             samples = self._total_samples()
-            committed, self.progress = self._leader.together(leave)
+            if committed := self._together(leave):
+                self._last_commit = self._commit_of(last_commit)
             self._late = _ending(*self._sums(self._signals.interrupted, self._signals.terminated))
         except BaseException:
             self.abandon()

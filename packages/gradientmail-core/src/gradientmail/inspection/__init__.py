@@ -15,6 +15,7 @@ from gradientmail.inspection._changing.gc import Collection, gc
 from gradientmail.inspection._changing.pins import CheckpointInfo, checkpoints, pin, unpin
 from gradientmail.inspection._looking.doctor import Check, Diagnosis, doctor
 from gradientmail.inspection._looking.learners import LearnerStatus
+from gradientmail.inspection._looking.metrics import Evaluation, MetricStatus, evaluations
 from gradientmail.inspection._looking.planning import Link, Plan
 from gradientmail.inspection._looking.preflight import preflight_reference
 from gradientmail.inspection._looking.report import Report, report
@@ -26,10 +27,12 @@ __all__ = [
     "CheckpointInfo",
     "Collection",
     "Diagnosis",
+    "Evaluation",
     "Export",
     "Fork",
     "LearnerStatus",
     "Link",
+    "MetricStatus",
     "Plan",
     "Problem",
     "Receipt",
@@ -38,6 +41,7 @@ __all__ = [
     "attach",
     "checkpoints",
     "doctor",
+    "evaluations",
     "export",
     "fork",
     "gc",

@@ -18,6 +18,8 @@ Kind: TypeAlias = Literal[
     "marker",
     "lease",
     "claim",
+    "order",
+    "metrics",
     "sign",
 ]
 
@@ -54,6 +56,9 @@ def kind_of(run: Run, key: str) -> Kind | None:
         keys.record(number): "record",
         keys.marker(fragment, number): "marker",
         keys.incarnation(keys.unescape(key.split("/")[:2][-1]), number): "claim",
+        keys.order(number): "order",
+        keys.metrics(number): "metrics",
         keys.trim(number): "sign",
+        keys.departure(keys.unescape(key.partition(".")[2]), number): "sign",
     }
     return exact.get(key)

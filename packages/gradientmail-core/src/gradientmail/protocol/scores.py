@@ -64,9 +64,14 @@ async def read(run: Run, number: int) -> Report | None:
     return None
 
 
+async def count(run: Run, known: int = 0) -> int:
+    """How many reports there are, given that there are at least ``known``."""
+    return await last_present(lambda number: run.holds(keys.metrics(number)), known)
+
+
 async def newest(run: Run, known: int = 0) -> tuple[int, Report]:
     """The last report's number, and the newest one that is sound. Without any, 0 and a blank."""
-    last = await last_present(lambda number: run.holds(keys.metrics(number)), known)
+    last = await count(run, known)
     for number in range(last, 0, -1):
         if report := await read(run, number):
             return last, report

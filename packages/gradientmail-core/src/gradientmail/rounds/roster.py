@@ -9,6 +9,8 @@ from gradientmail.protocol.keys import LeaseKey
 # Of a lease's length: how often it is renewed, and the most silence one listing can witness.
 RENEWAL = 0.4
 _WITNESSED = 0.6
+# After so many lease lengths of silence, a lease is deleted.
+_ABANDONED = 3
 # For how many lease lengths a node waits to have a damaged object restored.
 REPAIR_LEASES = 3
 
@@ -61,12 +63,18 @@ class Roster:
         }
 
     def unfinished(self) -> set[str]:
-        """The learners that may have work to come. One that idles counts if it ever stepped."""
+        """The learners that may have work to come.
+
+        One that idles counts if it ever stepped. So does one whose lease has only just run out,
+        as it does on a link that is busy with the last deltas.
+        """
+        newest = {key.learner: key for key in self._watches}
         return {
             name
-            for name, key in self.members.items()
-            if key.state in ("training", "leaving")
-            or (key.state == "idle" and key.revision % 2 == 0)
+            for name, key in newest.items()
+            if key.state != "serving"
+            and (key.state != "idle" or key.revision % 2 == 0)
+            and self._overdue(key) < _ABANDONED
         }
 
     def doubtful(self) -> set[str]:
@@ -89,7 +97,7 @@ class Roster:
 
     def abandoned(self) -> list[LeaseKey]:
         """Leases that ran out long ago, and may be deleted."""
-        return [key for key in self._watches if self._overdue(key) >= 3]
+        return [key for key in self._watches if self._overdue(key) >= _ABANDONED]
 
     def _overdue(self, key: LeaseKey) -> float:
         return self._watches[key].silence * 1000 / max(key.milliseconds, 1)

@@ -11,17 +11,24 @@ from gradientmail.inspection._auditing.replay import MISSING, Replay
 from gradientmail.inspection._objects import Kind, kind_of, stem_of
 from gradientmail.inspection._work import Meter, OnProgress
 from gradientmail.learner.background import run_blocking
-from gradientmail.limits import MAX_SLOTS
+from gradientmail.limits import MAX_RECORD_BYTES, MAX_SLOTS
 from gradientmail.loading import open_patiently
 from gradientmail.mailbox import Location
 from gradientmail.preflight import storage
-from gradientmail.protocol import attachments, blueprints, keys
+from gradientmail.protocol import attachments, blueprints, keys, scores
 from gradientmail.protocol.concurrency import each
+from gradientmail.protocol.orders import Order
 from gradientmail.protocol.records import Claim, Lease, Marker
 from gradientmail.protocol.run import Run
 from gradientmail.protocol.sealing import Document, unpack
 
-_DOCUMENTS: Mapping[Kind, type[Document]] = {"marker": Marker, "lease": Lease, "claim": Claim}
+_DOCUMENTS: Mapping[Kind, type[Document]] = {
+    "marker": Marker,
+    "lease": Lease,
+    "claim": Claim,
+    "order": Order,
+    "metrics": scores.Report,
+}
 # The most rounds in a row that are taken for lost, and not for one stray object far ahead.
 _LONGEST_HOLE = 100_000
 
@@ -123,7 +130,7 @@ async def _check_the_rest(
             if kinds[key] == "record":
                 await run.record(keys.ordinal(key) or 0)
             elif kinds[key] in _DOCUMENTS:
-                await run.note(key, _DOCUMENTS[kinds[key]])
+                await run.note(key, _DOCUMENTS[kinds[key]], MAX_RECORD_BYTES)
             elif kinds[key] == "blueprint":
                 await blueprints.read(run, key)
             elif name := attachments.name_in(run, key):

@@ -19,6 +19,7 @@ from gradientmail.algorithms.partitions import divide
 from gradientmail.codecs import codec_named
 from gradientmail.data._carrying import carry_queues
 from gradientmail.errors import ConfigurationError
+from gradientmail.inspection._changing.attach import copy_files
 from gradientmail.inspection._work import Meter, OnProgress, at_round
 from gradientmail.learner.background import run_blocking
 from gradientmail.loading import Assembler, open_patiently, open_run
@@ -115,6 +116,7 @@ def fork(
             steps=progress.steps,
             samples=progress.samples,
         )
+        await copy_files(run, Run(mailbox, manifest))
         if (await admission.found(mailbox, manifest, replicas, reference)).run != manifest.run:
             raise ConfigurationError(
                 f"Another run was founded in {mailbox.url} meanwhile. Fork into an empty location."

@@ -48,7 +48,7 @@ def evaluations(mailbox: Location, *, after: int = 0) -> list[Evaluation]:
 
 async def read_evaluations(run: Run, after: int = 0, most: int | None = None) -> list[Evaluation]:
     """Of more than ``most``, about that many are read, evenly spread."""
-    last, _ = await scores.newest(run, after)
+    last = await scores.count(run, after)
     stride = max((last - after) // most, 1) if most else 1
     numbers = range(last, after, -stride)[::-1]
     reports = await each(lambda number: scores.read(run, number), numbers, 16)

@@ -108,8 +108,9 @@ class Observer:
         self._records: dict[int, RoundRecord] = {}
         self._beats: dict[str, tuple[str, float, bool]] = {}
         self._frameworks: dict[tuple[str, int], str | None] = {}
-        self._departed: set[tuple[str, int]] = set()
+        self._departed: dict[tuple[str, int], bool] = {}
         self._evaluations = 0
+        self._report = scores.Report()
         self._storage: dict[str, int] = {}
         self._complete, self._counted_at = True, -_STORAGE_SECONDS
 
@@ -129,7 +130,8 @@ class Observer:
         samples = max([run.manifest.samples, *(record.samples for record in cycle)])
         budget = orders.budget_under(run.manifest, steering)
         share_done = min(share_of(budget, steps, samples), 1.0) if budget else None
-        self._evaluations, report = await scores.newest(run, self._evaluations)
+        if (evaluations := await scores.count(run, self._evaluations)) > self._evaluations:
+            self._evaluations, self._report = await scores.newest(run, evaluations)
         warnings = [*damage, *advisories.about_the_run(run, records, seen, quiet, interval)]
         for one in learners:
             warnings += advisories.about_a_learner(run, records, one, seen.get(one.learner))
@@ -160,7 +162,7 @@ class Observer:
             changed=tuple(steering.settings),
             evicted=steering.evicted,
             samples_per_second=samples_per_second(records[-_RATE_CYCLES * run.fragments :]),
-            metrics=standings(report),
+            metrics=standings(self._report),
         )
 
     async def _read_records(self) -> tuple[int, list[str]]:
@@ -217,10 +219,11 @@ class Observer:
             return describe(name, framework, sighting, records, fragments, departed, evicted)
 
         async def closed_cleanly(name: str, incarnation: int) -> bool:
-            known = (name, incarnation) in self._departed
-            if not known and await self._run.holds(keys.departure(name, incarnation)):
-                self._departed.add((name, incarnation))
-            return (name, incarnation) in self._departed
+            # The sign is written before the lease goes, so one look is enough.
+            if (name, incarnation) not in self._departed:
+                sign = keys.departure(name, incarnation)
+                self._departed[name, incarnation] = await self._run.holds(sign)
+            return self._departed[name, incarnation]
 
         async def claimed(name: str, incarnation: int) -> str | None:
             if (name, incarnation) not in self._frameworks:

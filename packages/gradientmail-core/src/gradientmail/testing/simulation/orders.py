@@ -18,6 +18,8 @@ from gradientmail.testing.simulation.learners import Life
 from gradientmail.testing.simulation.loop import Process
 from gradientmail.testing.simulation.store import WatchedStore
 
+SYNC_EVERY = (3, 8, 20)
+
 
 class Operator:
     """Gives orders over a link of its own. Each method returns once the log holds the order.
@@ -54,7 +56,7 @@ class Operator:
 def some_settings(chance: random.Random, codec: str) -> dict[str, object]:
     """One or two changes. A run in fp32 stays so, because the audit recomputes its weights."""
     choices: dict[str, Sequence[object]] = {
-        "sync_every": [3, 8, 20],
+        "sync_every": SYNC_EVERY,
         "outer_lr": [0.9, 1.0],
         "quorum_size": [1, 2],
     }

@@ -17,7 +17,7 @@ from gradientmail.testing.simulation import bowl
 from gradientmail.testing.simulation.audit import Audit
 from gradientmail.testing.simulation.learners import Job, Life, Machine
 from gradientmail.testing.simulation.loop import SimulatedLoop
-from gradientmail.testing.simulation.orders import Operator, some_settings
+from gradientmail.testing.simulation.orders import SYNC_EVERY, Operator, some_settings
 from gradientmail.testing.simulation.store import WatchedStore
 
 _CALM_SECONDS = 500.0
@@ -51,7 +51,7 @@ class Scenario:
         fragments = chance.choice([1, 2, 2, 3, 4])
         plain = chance.random() < 0.7
         algorithm = DiLoCo(
-            sync_every=chance.choice([3, 8, 20]),
+            sync_every=chance.choice(SYNC_EVERY),
             fragments=fragments,
             in_flight=chance.choice([fragments, chance.randint(1, fragments)]),
             quorum_size=chance.choice([None, None, 2, self._size]),
@@ -125,8 +125,10 @@ class Scenario:
         # In lockstep the slowest learner's own steps set the pace, and they are no delay of ours.
         slowest = max(life.machine.step_seconds or 0 for life in self.lives)
         lockstep = self._job.algorithm.overlap_steps == 0
-        longest_cycle = 20 if self._operator else self._job.algorithm.sync_every
-        steps = cycles * longest_cycle if lockstep else 0
+        steps = cycles * self._job.algorithm.sync_every if lockstep else 0
+        if self._operator:
+            # Nor are the steps of a cycle that an order has made longer.
+            steps = cycles * max(SYNC_EVERY)
         if not await self._until(recovered, _CALM_SECONDS + steps * slowest):
             return ["commits did not resume for everyone once the faults had stopped"]
         leftovers = [] if newcomer.error else list(self._audit.leftovers())
