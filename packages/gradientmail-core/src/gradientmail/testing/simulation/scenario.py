@@ -82,14 +82,16 @@ class Scenario:
         if chance.random() < 0.3:
             self._faults += [self._damage] * 5
         self._operator: Operator | None = None
-        if chance.random() < 0.3:
+        self._steered = chance.random() < 0.3
+        if self._steered:
             self._faults += [self._change, self._change, self._evict, self._readmit]
-            link = Faults(latency=chance.choice([0.002, 0.2]), refusals=0.05, lost_replies=0.1)
-            self._operator = Operator(self.store, link, seed)
 
     async def play(self) -> Outcome:
         """Play the story out, and judge it."""
         chance = self._chance
+        if self._steered:
+            link = Faults(latency=chance.choice([0.002, 0.2]), refusals=0.05, lost_replies=0.1)
+            self._operator = Operator(self.store, link, self._seed)
         for _ in range(self._size):
             self._join()
         for _ in range(chance.randint(2, 14)):
