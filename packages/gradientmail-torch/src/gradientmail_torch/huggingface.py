@@ -1,11 +1,18 @@
 """A callback for the Hugging Face ``Trainer``."""
 
-from collections.abc import Mapping
+import contextlib
+import functools
+import math
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager
+from numbers import Real
 from typing import Any
 
 import gradientmail as gm
 from gradientmail.errors import MissingPluginError
 from gradientmail_torch._link import Link
+from gradientmail_torch._schedules import schedules_for
+from gradientmail_torch._shuffling import seed_generators, shuffle
 from gradientmail_torch.island import Island
 
 try:
@@ -18,15 +25,22 @@ except ModuleNotFoundError as error:
 __all__ = ["GradientMailCallback"]
 
 
+# What an evaluation says of the machine, and not of the model.
+_TIMINGS = ("_runtime", "_per_second", "_time")
+
+
 class GradientMailCallback(TrainerCallback):
     """Makes ``trainer.train()`` a learner of a run.
 
     ::
 
-        trainer.add_callback(GradientMailCallback(trainer, mailbox="s3://bucket/run"))
+        trainer.add_callback(GradientMailCallback(trainer, mailbox="s3://bucket/run", one_job=True))
 
     Args:
-        trainer: A callback is not otherwise told of skipped steps, and cannot log.
+        trainer: A callback is not otherwise told of skipped steps and exceptions.
+        one_job: Share the trainer's job among all learners. Its steps or epochs become the run's
+            budget, its schedule follows the run, its data is shuffled for this learner, and it
+            evaluates and saves the committed weights.
         learners: Wait for so many learners before the first step.
         adapter_options: The keywords of ``TorchAdapter``, such as ``rename``.
         arguments: The keywords of ``gm.Session``.
@@ -36,13 +50,21 @@ class GradientMailCallback(TrainerCallback):
         self,
         trainer: Trainer,
         *,
+        one_job: bool = False,
         learners: int = 1,
         adapter_options: Mapping[str, Any] | None = None,
         **arguments: Any,
     ) -> None:
-        self._trainer, self._link = trainer, Link(learners, adapter_options, arguments)
+        self._trainer = trainer
+        self._one_job = one_job
+        self._link = Link(learners, adapter_options, arguments)
         self._batches = 0
         self._loss: float | None = None
+        # The loggers come before this callback, and would miss its additions to a log.
+        trainer.callback_handler.callbacks.insert(0, _Progress(self._link))
+        _wrap(trainer, "train", self._training)
+        # Older weights must not pass for work, and no hook is sure to come before they are loaded.
+        _wrap(trainer, "_load_best_model", self._closed)
 
     @property
     def session(self) -> gm.Session | Island | None:
@@ -50,33 +72,122 @@ class GradientMailCallback(TrainerCallback):
         return self._link.session
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._batches, self._loss = 0, None
-        self._link.join(kwargs["model"], deepspeed=self._trainer.is_deepspeed_enabled)
+        trainer = self._trainer
+        loader = kwargs["train_dataloader"]
+        self._batches = 0
+        self._loss = None
+        session = self._link.join(
+            kwargs["model"],
+            deepspeed=trainer.is_deepspeed_enabled,
+            handle_signals=True,
+            processor=trainer.processing_class,
+            budget=self._budget(args, loader) if self._one_job else None,
+        )
+        if self._one_job:
+            seed_generators(session.seed)
+            shuffle(loader, session.seed)
+            self._link.follow(schedules_for(kwargs["lr_scheduler"], state.max_steps))
+            if args.eval_on_start:
+                self._link.hold_commit()
+
+    def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._link.begin_step()
 
     def on_substep_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._batches += 1
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        batches, self._batches = self._batches + 1, 0
+        samples = self._samples_in(self._batches + 1, args.world_size)
+        self._batches = 0
         if not self._trainer.accelerator.optimizer_step_was_skipped:
-            self._link.step(batches * args.train_batch_size, self._loss)
-        # The last step's evaluation and checkpoint follow at once.
-        if control.should_training_stop:
-            self._link.close()
+            self._link.step(samples, self._loss)
+        if self._link.finished:
+            # End as the Trainer does at its own last step.
+            control.should_training_stop = True
+            control.should_evaluate |= args.eval_strategy == "steps"
+            control.should_save |= args.save_strategy == "steps"
+        self._prepare_for(control)
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if control.should_training_stop:
-            self._link.close()
+        self._prepare_for(control)
+
+    def on_evaluate(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if not self._one_job:
+            return
+        metrics = {
+            name: value
+            for name, value in kwargs["metrics"].items()
+            if name.startswith("eval_") and not name.endswith(_TIMINGS) and isinstance(value, Real)
+        }
+        best = "eval_" + (args.metric_for_best_model or "loss").removeprefix("eval_")
+        self._link.report(metrics, best, highest=bool(args.greater_is_better))
 
     def on_log(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        logs = kwargs["logs"]
-        # The summary precedes load_best_model_at_end, whose older weights must not pass for work.
-        if "train_runtime" in logs:
-            self._link.close()
-        if "loss" in logs or "train_runtime" in logs:
-            self._loss = logs.get("loss")
-            # The loggers come before this callback, and would miss an addition to ``logs``.
-            self._trainer.log(self._link.metrics())
+        self._loss = kwargs["logs"].get("loss", self._loss)
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._link.close()
+
+    def _prepare_for(self, control: Any) -> None:
+        """Evaluation and the checkpoint follow at once."""
+        if control.should_training_stop:
+            self._link.close()
+        elif self._one_job and (control.should_evaluate or control.should_save):
+            self._link.hold_commit()
+
+    def _budget(self, args: Any, loader: Any) -> gm.Budget:
+        """Epochs are counted in samples, so that nodes with other batch sizes agree."""
+        if args.max_steps > 0:
+            return gm.Budget(steps=args.max_steps)
+        examples = self._trainer.num_examples(loader)
+        return gm.Budget(samples=math.ceil(args.num_train_epochs * examples))
+
+    def _samples_in(self, batches: int, ranks: int) -> int:
+        # auto_find_batch_size lowers this one, and not the one in the arguments.
+        size: int = self._trainer._train_batch_size
+        loading = self._trainer.accelerator.gradient_state
+        if loading.end_of_dataloader and loading.remainder > 0:
+            return (batches - 1) * size + math.ceil(int(loading.remainder) / ranks)
+        return batches * size
+
+    @contextlib.contextmanager
+    def _training(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            self._link.leave_after(error)
+            raise
+        self._link.release_commit()
+
+    @contextlib.contextmanager
+    def _closed(self) -> Iterator[None]:
+        self._link.close()
+        self._link.release_commit()
+        yield
+
+
+class _Progress(TrainerCallback):
+    """Adds the run's progress to each training loss that is logged, and to the summary."""
+
+    def __init__(self, link: Link) -> None:
+        self._link = link
+
+    def on_log(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        logs = kwargs["logs"]
+        if "train_runtime" in logs:
+            self._link.close()
+        if self._link.session and ("loss" in logs or "train_runtime" in logs):
+            logs.update(self._link.metrics())
+            state.log_history[-1].update(self._link.metrics())
+
+
+def _wrap(trainer: Trainer, method: str, block: Callable[[], AbstractContextManager[None]]) -> None:
+    """Have each call of one trainer's method run inside ``block``."""
+    original = getattr(trainer, method)
+
+    @functools.wraps(original)
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        with block():
+            return original(*args, **kwargs)
+
+    setattr(trainer, method, wrapped)

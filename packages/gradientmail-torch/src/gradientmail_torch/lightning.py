@@ -1,19 +1,25 @@
 """A callback for Lightning."""
 
+import logging
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from torch.utils.data import DataLoader, IterableDataset
 from torch.utils.hooks import RemovableHandle
 
 import gradientmail as gm
-from gradientmail.errors import MissingPluginError
+from gradientmail.errors import ConfigurationError, MissingPluginError
 from gradientmail_torch._link import Link
+from gradientmail_torch._schedules import Schedule, schedules_for
+from gradientmail_torch._shuffling import seed_generators, shuffle
 from gradientmail_torch.island import Island
 
 try:
     from lightning.pytorch import Callback, LightningModule, Trainer
     from lightning.pytorch.strategies import DeepSpeedStrategy
     from lightning.pytorch.utilities.data import extract_batch_size
+    from lightning.pytorch.utilities.exceptions import SIGTERMException
 except ModuleNotFoundError as error:
     raise MissingPluginError(
         f"This callback needs {error.name}. Install gradientmail-torch[lightning]."
@@ -27,9 +33,12 @@ class GradientMailCallback(Callback):
 
     ::
 
-        trainer = Trainer(callbacks=[GradientMailCallback(mailbox="s3://bucket/run")])
+        trainer = Trainer(callbacks=[GradientMailCallback(mailbox="s3://bucket/run", one_job=True)])
 
     Args:
+        one_job: Share the trainer's job among all learners. Its steps or epochs become the run's
+            budget, its schedule follows the run, its data is shuffled for this learner, and it
+            validates the committed weights.
         learners: Wait for so many learners before the first step.
         samples: Counts the examples or tokens in a batch. The default is Lightning's batch size.
         adapter_options: The keywords of ``TorchAdapter``, such as ``rename``.
@@ -39,12 +48,17 @@ class GradientMailCallback(Callback):
     def __init__(
         self,
         *,
+        one_job: bool = False,
         learners: int = 1,
         samples: Callable[[Any], int] = extract_batch_size,
         adapter_options: Mapping[str, Any] | None = None,
         **arguments: Any,
     ) -> None:
-        self._link, self._count = Link(learners, adapter_options, arguments), samples
+        self._one_job = one_job
+        self._link = Link(learners, adapter_options, arguments)
+        self._count = samples
+        self._shuffled: object = None
+        self._logged_before: dict[str, Any] = {}
         self._samples = self._global_step = 0
         self._stepped = False
         self._hooks: list[RemovableHandle] = []
@@ -55,10 +69,35 @@ class GradientMailCallback(Callback):
         return self._link.session
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._link.join(pl_module, deepspeed=isinstance(trainer.strategy, DeepSpeedStrategy))
+        session = self._link.join(
+            pl_module,
+            deepspeed=isinstance(trainer.strategy, DeepSpeedStrategy),
+            handle_signals=False,
+            budget=self._budget(trainer) if self._one_job else None,
+        )
+        if self._one_job:
+            seed_generators(session.seed)
+            self._shuffled = None
+            self._link.follow(_schedules(trainer, pl_module))
+        if session.finished:
+            _stop(trainer)
         self._samples, self._global_step = 0, trainer.global_step
         # global_step also counts the steps that a GradScaler skips.
         self._hooks = [each.register_step_post_hook(self._on_step) for each in trainer.optimizers]
+
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        loop = trainer.fit_loop
+        loaders = loop._combined_loader
+        if self._one_job and self.session and loaders and loaders is not self._shuffled:
+            self._shuffled = loaders
+            for loader in loaders.flattened:
+                shuffle(loader, self.session.seed + trainer.current_epoch)
+            # Lightning has begun to read a new loader before any hook is called.
+            if loop._data_fetcher and not _streams(loaders.flattened):
+                iter(loop._data_fetcher)
+
+    def on_train_batch_start(self, *_: Any, **__: Any) -> None:
+        self._link.begin_step()
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
@@ -75,13 +114,37 @@ class GradientMailCallback(Callback):
             every = trainer.log_every_n_steps  # type: ignore[attr-defined]
             if every and trainer.global_step % every == 0:
                 self._log(trainer)
+        if self._link.finished:
+            _stop(trainer)
         # Checkpoint callbacks come last in every hook, so the final checkpoint follows this.
         last_epoch = trainer.current_epoch + 1 == trainer.max_epochs
-        if trainer.global_step >= trainer.max_steps > 0 or (last_epoch and trainer.is_last_batch):
+        last_step = trainer.global_step >= trainer.max_steps > 0
+        if self._link.finished or last_step or (last_epoch and trainer.is_last_batch):
             self._close(trainer)
+
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._one_job:
+            self._link.hold_commit()
+            self._logged_before = dict(trainer.callback_metrics)
+
+    def on_validation_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        # Lightning would finish the validation first, for which a pre-emption leaves no time.
+        if trainer.received_sigterm and self._link.active:
+            raise SIGTERMException
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if not self._one_job:
+            return
+        logged = trainer.callback_metrics.items()
+        metrics = {name: new for name, new in logged if new is not self._logged_before.get(name)}
+        checkpoints = trainer.checkpoint_callback
+        best = getattr(checkpoints, "monitor", None)
+        highest = best is not None and getattr(checkpoints, "mode", None) == "max"
+        self._link.report(metrics, best or "val_loss", highest)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._close(trainer)
+        self._link.release_commit()
 
     def on_exception(
         self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
@@ -89,6 +152,23 @@ class GradientMailCallback(Callback):
         self._unhook()
         # Lightning turns SIGTERM into SystemExit, which deserves the same hasty flush as Ctrl-C.
         self._link.leave_after(exception, signalled=trainer.received_sigterm)
+
+    def _budget(self, trainer: Trainer) -> gm.Budget:
+        """Epochs are counted in samples if they can be, so that other batch sizes agree."""
+        loader: Any = trainer.train_dataloader
+        epochs = trainer.max_epochs or 0
+        by_epochs = trainer.max_steps < 0 < epochs and self._count is extract_batch_size
+        whole_loader = isinstance(loader, DataLoader) and not _streams([loader])
+        if by_epochs and whole_loader and trainer.num_training_batches == len(loader):
+            return gm.Budget(samples=epochs * len(loader.dataset))
+        if not 0 < (steps := trainer.estimated_stepping_batches) < math.inf:
+            raise ConfigurationError(
+                "one_job needs a job that ends. Give the Trainer max_steps, or max_epochs and data"
+                " with a length."
+            )
+        # max_steps counts each optimizer's steps, and the run counts one for all of them.
+        optimizers = len(trainer.optimizers) if steps == trainer.max_steps else 1
+        return gm.Budget(steps=math.ceil(steps / max(optimizers, 1)))
 
     def _on_step(self, *_: object) -> None:
         self._stepped = True
@@ -106,3 +186,38 @@ class GradientMailCallback(Callback):
     def _unhook(self) -> None:
         while self._hooks:
             self._hooks.pop().remove()
+
+
+def _schedules(trainer: Trainer, module: LightningModule) -> list[Schedule]:
+    if not module.automatic_optimization:
+        if trainer.lr_scheduler_configs:
+            logging.getLogger("gradientmail").warning(
+                "With manual optimization, the schedules are yours to move. Take their position"
+                " from callback.session.share_done."
+            )
+        return []
+    steps = trainer.estimated_stepping_batches
+    steps_per_epoch = trainer.num_training_batches / trainer.accumulate_grad_batches
+    epochs = steps / math.ceil(steps_per_epoch) if steps_per_epoch < math.inf else 1
+    return [
+        schedule
+        for config in trainer.lr_scheduler_configs
+        for schedule in schedules_for(
+            config.scheduler, (steps if config.interval == "step" else epochs) / config.frequency
+        )
+    ]
+
+
+def _streams(loaders: list[Any]) -> bool:
+    """Whether any of them may not start anew when it is read again."""
+    return not all(
+        isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset)
+        for loader in loaders
+    )
+
+
+def _stop(trainer: Trainer) -> None:
+    """The run is finished, however little of it this node has done."""
+    trainer.should_stop = True
+    trainer.fit_loop.min_epochs = 0
+    trainer.fit_loop.epoch_loop.min_steps = None
