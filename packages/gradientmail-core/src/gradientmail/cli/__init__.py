@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from gradientmail.cli import checkpoints, compare, demo, doctor, export, serve, status
+from gradientmail.cli import checkpoints, compare, demo, doctor, export, launch, serve, status
 from gradientmail.display import as_text
 from gradientmail.errors import GradientMailError
 
@@ -20,7 +20,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 _COMMANDS: dict[str, tuple[Callable[..., None], ...]] = {
-    "Set up": (doctor.doctor, demo.demo, serve.serve),
+    "Set up": (doctor.doctor, demo.demo, launch.launch, serve.serve),
     "Look at a run": (status.status, status.watch, status.report),
     "Get the model": (export.export, export.verify, compare.compare),
     "Keep and rescue": (
