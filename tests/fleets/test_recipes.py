@@ -1,0 +1,63 @@
+"""The example learner and the notebook, each run as its reader would."""
+
+import os
+import re
+import signal
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import nbclient
+import nbformat
+
+from support.runs import leases, records, wait_until
+
+FLEETS = Path(__file__).parents[2] / "examples/fleets"
+
+
+def test_launch_trains_the_example_through_a_bucket(moto_url):
+    command = [sys.executable, "-m", "gradientmail", "launch", moto_url, "-n", "2", "--name", "a"]
+    command += ["--", sys.executable, FLEETS / "train.py", "--steps", "400"]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=200)
+
+    assert done.returncode == 0, done.stderr
+    errors = dict(re.findall(r"^\[(.*)\] largest error in the weights: (.*)", done.stdout, re.M))
+    assert errors.keys() == {"a-0", "a-1"}
+    assert all(float(error) < 0.1 for error in errors.values())
+
+
+def test_the_notebook_flushes_when_interrupted_and_then_finishes_the_run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in ("IPYTHONDIR", "JUPYTER_DATA_DIR"):
+        monkeypatch.setenv(name, str(tmp_path / name))
+    notebook = nbformat.read(FLEETS / "notebook.ipynb", as_version=4)
+    nbformat.validate(notebook)
+    cells = {cell.id: cell for cell in notebook.cells}
+    cells["settings"].source += "\nSTEPS = 500"
+    client = nbclient.NotebookClient(notebook, timeout=200, allow_error_names=["KeyboardInterrupt"])
+    run = tmp_path / "runs/fleet"
+
+    def execute(name):
+        return client.execute_cell(cells[name], notebook.cells.index(cells[name])).outputs
+
+    def interrupt():
+        wait_until(lambda: (run / "log").exists() and records(run))
+        os.kill(client.km.provisioner.pid, signal.SIGINT)
+
+    with client.setup_kernel(), ThreadPoolExecutor() as pool:
+        execute("settings")
+        execute("model")
+        pool.submit(interrupt)
+        assert execute("train")[-1].ename == "KeyboardInterrupt"
+        assert any(entry.parting for entry in records(run)[-1].participants)
+        assert not leases(run)
+        execute("train")
+        said = execute("result")[0].text
+
+    assert float(said.split()[-1]) < 0.1
+    merged = [entry for record in records(run) for entry in record.participants]
+    assert {(entry.learner, entry.incarnation) for entry in merged} == {
+        ("notebook", 1),
+        ("notebook", 2),
+    }
