@@ -23,8 +23,9 @@ trap 'scontrol requeue "$task"' USR1
 # Slurm sends the learner its own SIGTERM. This script only has to outlast the flush.
 trap : TERM
 
-# In the background, as bash runs no trap during a command. Each trap ends a wait early.
-srun python train.py &
+# Without srun, under which a pre-empted learner gets SIGTERM twice. In the background, as bash
+# runs no trap during a command. Each trap ends a wait early.
+python train.py &
 while kill -0 $! 2>/dev/null; do
     wait $!
 done

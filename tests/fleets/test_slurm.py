@@ -69,6 +69,7 @@ with gm.Session(model, algorithm=gm.DiLoCo(sync_every=1000, fragments=1)) as ses
             time.sleep(600)
         finally:
             time.sleep(2)  # Stands for a slow link, which Slurm has to wait for.
+            print("undisturbed")
 """
 
 
@@ -123,7 +124,8 @@ def test_a_requeued_task_flushes_and_comes_back_under_its_id(slurm, tmp_path, mo
     slurm("scancel", "--batch", "--signal=USR1", job)
     wait_until(lambda: "JobState=COMPLETED" in slurm("scontrol", "show", "job", job), 120, pause=1)
 
-    assert reached(7) and reached(21)
+    assert reached(21)
+    assert output.read_text().count("undisturbed") == 2
     merged = [entry for record in records(tmp_path / "run") for entry in record.participants]
     assert [(entry.learner, entry.incarnation, entry.steps) for entry in merged] == [
         (f"test-{job}", incarnation, 7) for incarnation in (1, 2, 3)
