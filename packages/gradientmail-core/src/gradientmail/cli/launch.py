@@ -26,7 +26,7 @@ from gradientmail.runtime.join import admission
 def launch(
     url: Url,
     command: Annotated[
-        list[str], typer.Argument(metavar="-- COMMAND...", help="What each learner runs.")
+        list[str], typer.Argument(metavar="COMMAND", help="What each learner runs, after `--`.")
     ],
     learners: Annotated[
         int, typer.Option("--learners", "-n", min=1, max=MAX_LEARNERS, help="How many to run.")
