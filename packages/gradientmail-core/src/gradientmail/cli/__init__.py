@@ -9,7 +9,17 @@ from typing import Annotated
 
 import typer
 
-from gradientmail.cli import checkpoints, compare, demo, doctor, export, launch, serve, status
+from gradientmail.cli import (
+    checkpoints,
+    compare,
+    demo,
+    doctor,
+    export,
+    launch,
+    serve,
+    status,
+    steering,
+)
 from gradientmail.display import as_text
 from gradientmail.errors import GradientMailError
 
@@ -22,7 +32,8 @@ app = typer.Typer(
 _COMMANDS: dict[str, tuple[Callable[..., None], ...]] = {
     "Set up": (doctor.doctor, demo.demo, launch.launch, serve.serve),
     "Look at a run": (status.status, status.watch, status.report),
-    "Get the model": (export.export, export.verify, compare.compare),
+    "Steer a run": (steering.stop, steering.resume, steering.set_, steering.evict),
+    "Get the model": (export.export, export.attach, export.verify, compare.compare),
     "Keep and rescue": (
         checkpoints.checkpoints,
         checkpoints.pin,
@@ -33,7 +44,7 @@ _COMMANDS: dict[str, tuple[Callable[..., None], ...]] = {
 }
 for panel, commands in _COMMANDS.items():
     for command in commands:
-        app.command(rich_help_panel=panel)(command)
+        app.command(command.__name__.rstrip("_"), rich_help_panel=panel)(command)
 
 
 def _show_version(asked: bool) -> None:

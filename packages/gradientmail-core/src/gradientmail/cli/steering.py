@@ -24,7 +24,7 @@ def resume(url: Url) -> None:
         )
 
 
-def set_settings(
+def set_(
     url: Url,
     settings: Annotated[
         list[str],
