@@ -202,3 +202,102 @@ def test_two_processes_of_an_example_train_together(start, tmp_path, example, li
     assert any(len(record.participants) == 2 for record in log)
     losses = [p.loss for record in log for p in record.participants if p.loss]
     assert losses[-1] < losses[0]
+
+
+def test_hugging_face_flushes_before_the_best_model_is_loaded_in_any_order_of_events(
+    make, tmp_path
+):
+    """Before transformers 5.3 no hook comes between an early stop at an epoch's end and that."""
+    from transformers import TrainerCallback
+
+    class StopAndLoadAtOnce(TrainerCallback):
+        def on_save(self, args, state, control, **_):
+            if state.epoch == 2:
+                control.should_training_stop = True
+                trained.update(as_lists(trainer.model.state_dict()))
+                trainer._load_best_model()
+
+    trained = {}
+    worst_is_best = {"metric_for_best_model": "loss", "greater_is_better": True}
+    every = {"eval_strategy": "epoch", "save_strategy": "epoch", "load_best_model_at_end": True}
+    never = gm.DiLoCo(sync_every=1000, fragments=1)
+    trainer, _ = make(Regression(), [StopAndLoadAtOnce()], never, **worst_is_best, **every)
+    trainer.train()
+
+    assert stored(tmp_path / "run") == trained != as_lists(trainer.model.state_dict())
+
+
+def test_hugging_face_counts_the_batch_size_that_it_has_found_to_fit(make):
+    class Cramped(Regression):
+        def forward(self, x, return_loss=True):
+            if len(x) > 2:
+                raise RuntimeError("CUDA out of memory.")
+            self.samples += len(x)
+            return super().forward(x)
+
+    model = Cramped()
+    model.samples = 0
+    trainer, callback = make(model, auto_find_batch_size=True)
+    trainer.train()
+
+    assert callback.session.progress.samples == model.samples < 10 * 2 * 3
+
+
+def test_hugging_face_leaves_the_run_when_training_fails(make, tmp_path):
+    model = Regression()
+    model.register_forward_hook(lambda *_: {"loss": 1 / 0} if model.calls == 4 else None)
+    trainer, _ = make(model)
+    with pytest.raises(ZeroDivisionError):
+        trainer.train()
+
+    assert not leases(tmp_path / "run")
+    assert not records(tmp_path / "run")
+
+
+def test_trl_does_one_job_logs_its_metrics_once_and_leaves_a_loadable_model(tmp_path):
+    trl = pytest.importorskip("trl")
+    import datasets
+    import tokenizers
+    import transformers
+
+    from gradientmail import inspection
+    from gradientmail_torch.huggingface import GradientMailCallback
+
+    words = {word: index for index, word in enumerate(["<end>", *"abcdefg"])}
+    splitter = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "<end>"))
+    splitter.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=splitter, eos_token="<end>")
+    sizes = {"vocab_size": 8, "n_positions": 16, "n_embd": 8, "n_layer": 1, "n_head": 1}
+    config = transformers.GPT2Config(**sizes, bos_token_id=0, eos_token_id=0)
+    texts = datasets.Dataset.from_dict({"text": [" ".join("abcdefg"[n:]) + " " for n in range(6)]})
+    every = {"logging_steps": 4, "eval_strategy": "steps", "eval_steps": 4}
+    settings = {"max_steps": 12, "use_cpu": True, "bf16": False, "report_to": [], **every}
+    run = tmp_path / "run"
+    model = transformers.GPT2LMHeadModel(config)
+    with gm.Session(model, mailbox=run, algorithm=ALGORITHM, budget=gm.Budget(steps=12)) as other:
+        other.count(steps=4, samples=4)
+
+    trainer = trl.SFTTrainer(
+        model,
+        trl.SFTConfig(tmp_path / "out", learning_rate=0.012, **settings),
+        train_dataset=texts,
+        eval_dataset=texts,
+        processing_class=tokenizer,
+    )
+    trainer.add_callback(GradientMailCallback(trainer, mailbox=run, one_job=True))
+    trainer.train()
+
+    logged = [entry for entry in trainer.state.log_history if "mean_token_accuracy" in entry]
+    assert [(entry["step"], "gradientmail/steps" in entry) for entry in logged] == [
+        (4, True),
+        (8, True),
+    ]
+    assert [entry["learning_rate"] for entry in logged] == pytest.approx([0.005, 0.001])
+    assert "eval_mean_token_accuracy" in inspection.evaluations(run)[-1].metrics
+    inspection.export(run, tmp_path / "model", folder=True)
+    exported = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "model")
+    batch = transformers.AutoTokenizer.from_pretrained(tmp_path / "model")(
+        "a b", return_tensors="pt"
+    )
+    assert batch.input_ids.tolist() == [[1, 2]]
+    assert as_lists(exported.state_dict()) == as_lists(model.state_dict())

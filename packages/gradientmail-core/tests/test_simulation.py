@@ -14,6 +14,7 @@ from gradientmail.algorithms.policy import plan_round
 from gradientmail.mailbox.memory import MemoryMailbox
 from gradientmail.protocol import keys
 from gradientmail.protocol.patience import PatientMailbox
+from gradientmail.protocol.state import RunState
 from gradientmail.rounds import keeping, screening
 from gradientmail.rounds.roster import Roster
 from gradientmail.runtime import leaving
@@ -39,7 +40,10 @@ def test_the_invariants_hold_under_faults(first):
 
     assert {outcome.seed: outcome.violations for outcome in outcomes if outcome.violations} == {}
     happenings = sum((outcome.happenings for outcome in outcomes), Counter())
-    assert all(happenings[what] for what in ("crash", "damage", "late delta", "clean close"))
+    assert all(
+        happenings[what]
+        for what in ("crash", "damage", "late delta", "clean close", "change", "stop")
+    )
 
 
 @pytest.mark.parametrize("seed", [1015, 2251, 3201, 4863])
@@ -97,6 +101,8 @@ BUGS = {
         keeping.Kept, "update", lambda self, version: version > self._floor + 1, "need it",
     ),
     "nothing is swept": (keeper, "sweepable", find_nothing, "storage is unbounded"),
+    "merges outlive an order": (RunState, "merges_like", lambda *_: True, "order was ignored"),
+    "finishers wait for nobody": (Roster, "unfinished", lambda _: set(), "different models"),
     "leases never run out": (Roster, "_overdue", lambda *_: 0, "did not resume"),
 }  # fmt: skip
 

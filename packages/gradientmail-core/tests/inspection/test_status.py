@@ -143,3 +143,23 @@ def test_it_works_inside_a_running_event_loop(whole):
 def test_a_location_without_a_run_says_what_it_holds(whole):
     with pytest.raises(RunNotFoundError, match="It holds 'whole'"):
         inspection.status(whole.parent)
+
+
+@pytest.mark.parametrize("steps", [8, 9])
+def test_a_learner_that_closed_has_left_with_all_committed_however_unevenly_it_stepped(
+    tmp_path, steps
+):
+    with training(tmp_path, fragments=1) as step:
+        step(4)
+        time.sleep(0.1)
+        step(steps - 4)
+
+    (learner,) = inspection.status(tmp_path).learners
+    assert (learner.state, learner.committed_share, learner.committed_exact) == ("left", 1, True)
+
+
+def test_the_speed_is_that_of_all_learners_together(tmp_path):
+    def script(round):
+        return {"participants": (entry("a"), entry("b")), "samples": 160 * (round + 1)}
+
+    assert inspection.status(scripted(tmp_path, 20, script)).samples_per_second == 160

@@ -125,8 +125,13 @@ class Run:
             # A reset's keyframe precedes its record, so only the version before is certain.
             known = max([-1, *(self.round_of(t.fragment, t.version - 1) for t in frames)])
         known = await last_present(self.decided, known)
+        if not await self.decided(known + 2):
+            return known
+        if await self.decided(known + 1):
+            # The log has only moved on meanwhile. To chase it over a slow link would never end.
+            return known + 2
         # A deleted record must not pass for the end of the log.
-        return await self.head(known + 2) if await self.decided(known + 2) else known
+        return await self.head(known + 2)
 
     async def lease(self, key: keys.LeaseKey) -> Lease | None:
         """A lease's content, or None if it is gone or damaged. Its next renewal mends it."""

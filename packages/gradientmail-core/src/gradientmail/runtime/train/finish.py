@@ -53,7 +53,7 @@ class Finish:
 
     def __init__(self, node: Node) -> None:
         self._node = node
-        self._reached_at: int | None = None
+        self._reached_at = 0 if node.log.state.finished else None
         # Oldest first.
         self._counts: list[_Count] = []
         self._peers: list[_Peer] = []

@@ -153,7 +153,7 @@ class Life:
 
     async def _train(self, node: Node, trainer: Trainer) -> None:
         await trainer.align()
-        while not (self.leaving or trainer.finish.reached):
+        while not (self.leaving or (not self.hung and trainer.finish.reached)):
             await asyncio.sleep(self.machine.step_seconds or 0)
             if self.hung:
                 continue
