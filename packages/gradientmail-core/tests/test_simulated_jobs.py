@@ -7,6 +7,7 @@ import logging
 import pytest
 
 import gradientmail as gm
+from gradientmail.protocol.state import RunState
 from gradientmail.testing import Faults
 from gradientmail.testing.simulation.orders import Operator
 from support.worlds import World, simulated
@@ -55,7 +56,7 @@ async def test_a_fleet_meets_a_short_budget_within_a_tenth(fleet, step, sync_eve
 @simulated
 async def test_an_order_from_afar_gets_into_a_log_that_moves_faster_than_its_link():
     world = World(sync_every=8, fragments=8)
-    lives = [world.start(name, step=0.02) for name in "abc"]
+    lives = [world.start(name, step=0.05) for name in "abc"]
     await asyncio.sleep(3)
     operator = Operator(world.store, Faults(latency=0.5), seed=0)
     await operator.change(outer_lr=0.5, sync_every=16)
@@ -67,6 +68,25 @@ async def test_an_order_from_afar_gets_into_a_log_that_moves_faster_than_its_lin
     assert [type(life.error).__name__ for life in lives] == ["NoneType", "NoneType", "EvictedError"]
     steps = [record.update.step for record in world.store.log if record.update]
     assert [step.lr for step in steps if step and step.momentum][-1] == 0.5
+
+
+@pytest.mark.parametrize("planted", [False, True])
+@simulated
+async def test_a_round_that_was_merged_before_an_order_is_not_committed_after_it(
+    monkeypatch, planted
+):
+    if planted:
+        monkeypatch.setattr(RunState, "merges_like", lambda *_: True)
+    world = World(sync_every=8, fragments=4)
+    for name in "abc":
+        world.start(name, step=0.05, jitter=0.3)
+    await asyncio.sleep(3)
+    operator = Operator(world.store, Faults(), seed=0)
+    for outer_lr in (0.9, 0.8, 0.7, 0.6):
+        await operator.change(outer_lr=outer_lr)
+        await asyncio.sleep(2)
+
+    assert any("order was ignored" in found for found in world.audit.findings()) == planted
 
 
 @simulated

@@ -14,7 +14,6 @@ from gradientmail.algorithms.policy import plan_round
 from gradientmail.mailbox.memory import MemoryMailbox
 from gradientmail.protocol import keys
 from gradientmail.protocol.patience import PatientMailbox
-from gradientmail.protocol.state import RunState
 from gradientmail.rounds import keeping, screening
 from gradientmail.rounds.roster import Roster
 from gradientmail.runtime import leaving
@@ -101,7 +100,6 @@ BUGS = {
         keeping.Kept, "update", lambda self, version: version > self._floor + 1, "need it",
     ),
     "nothing is swept": (keeper, "sweepable", find_nothing, "storage is unbounded"),
-    "merges outlive an order": (RunState, "merges_like", lambda *_: True, "order was ignored"),
     "finishers wait for nobody": (Roster, "unfinished", lambda _: set(), "different models"),
     "leases never run out": (Roster, "_overdue", lambda *_: 0, "did not resume"),
 }  # fmt: skip
@@ -213,6 +211,20 @@ async def test_a_deleted_newest_record_is_restored_and_not_written_anew():
 
     assert len(world.store.log) > 6
     assert any(isinstance(e, gm.events.DamageFound) for life in lives for e in life.events)
+    await world.finish()
+
+
+@simulated
+async def test_a_joiner_that_meets_several_deleted_records_in_a_row_has_them_restored():
+    world = World(quorum_size=2)
+    world.start("first")
+    await asyncio.sleep(8)
+    for round in range(len(world.store.log) - 1):
+        await world.store.harm(keys.record(round), "deleted")
+    world.start("joiner")
+    await asyncio.sleep(120)
+
+    assert world.share("joiner") > 0.5
     await world.finish()
 
 

@@ -50,7 +50,7 @@ class Node:
         self.replicas = replicas = Replicas(
             member, tasks, pacing, log, outbox, handoff, odometer, room
         )
-        self._poller = RecordPoller(member, tasks, pacing, log, openings)
+        self._poller = RecordPoller(member, tasks, pacing, log, openings, presence)
         self._keeper = keeper = Keeper(run, tasks, log, presence, replicas.held)
         self.closer = Closer(member, tasks, pacing, log, presence, deltas, replicas, keeper, room)
         log.on_news(openings.saw_news)

@@ -4,7 +4,8 @@ from gradientmail.errors import CorruptObjectError
 from gradientmail.rounds.pacing import Pacing
 from gradientmail.rounds.timing import LONGEST_POLL
 from gradientmail.runtime.follow.log import Log
-from gradientmail.runtime.follow.openings import Openings
+from gradientmail.runtime.follow.openings import Opening, Openings
+from gradientmail.runtime.follow.presence import Presence
 from gradientmail.runtime.member import Member
 from gradientmail.runtime.tasks import Tasks
 
@@ -16,7 +17,13 @@ class RecordPoller:
     """Feeds the log with the records that other nodes commit."""
 
     def __init__(
-        self, member: Member, tasks: Tasks, pacing: Pacing, log: Log, openings: Openings
+        self,
+        member: Member,
+        tasks: Tasks,
+        pacing: Pacing,
+        log: Log,
+        openings: Openings,
+        presence: Presence,
     ) -> None:
         self._run = member.run
         self._clock = member.clock
@@ -24,6 +31,7 @@ class RecordPoller:
         self._pacing = pacing
         self._log = log
         self._openings = openings
+        self._presence = presence
 
     async def follow(self) -> None:
         """Poll until the node stops."""
@@ -39,14 +47,20 @@ class RecordPoller:
             looked_for = round
             found = await self._look(round)
             overdue = opening is None or self._clock.now() - opening.at > self._pacing.patience()
-            if not found and overdue and not surprises and await self._run.decided(round + 1):
-                # The record was there, and has been deleted.
-                await log.catch_up()
+            if not found and overdue and not surprises:
+                await self._rule_out_deletion(round, opening)
             # A record that came without a marker, or after its time, hints at a backlog.
             surprises = surprises + 1 if found and overdue else 0
             if surprises > _SURPRISES:
                 await log.catch_up()
                 surprises = 0
+
+    async def _rule_out_deletion(self, round: int, opening: Opening | None) -> None:
+        """The next record shows that one was deleted. If that is gone too, a peer's lease does."""
+        if await self._run.decided(round + 1):
+            await self._log.catch_up()
+        elif opening and await self._presence.anyone_has_read(round, opening.marker.closer):
+            await self._log.advance_to(round)
 
     async def _look(self, round: int) -> bool:
         """Take in a round's record, if there is one."""

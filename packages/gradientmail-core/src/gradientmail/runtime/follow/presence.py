@@ -36,6 +36,7 @@ class Presence:
         roster: Who is in the run, as of the last listing.
         requests: What other nodes are asking for, as of the last listing.
         leaving: Whether this node is on its way out.
+        flushed: Whether it has no work left, and only waits for the others to finish too.
         hurried: Whether a signal has left it little time for that.
     """
 
@@ -67,7 +68,7 @@ class Presence:
         self._progressed_at = member.clock.now()
         self._listing = asyncio.Lock()
         self._holding: asyncio.Task[None] | None = None
-        self._flushed = False
+        self.flushed = False
         self._stopped = False
         self._tidy = False
 
@@ -91,7 +92,7 @@ class Presence:
 
     async def outlast_learners(self, exempt: Set[str], timeout: float) -> set[str]:
         """Only close rounds, until no other learner has work to come. Returns those that have."""
-        self._flushed = True
+        self.flushed = True
         self._tasks.notify()
         began = self._clock.now()
         while True:
@@ -176,7 +177,7 @@ class Presence:
 
     def _state(self) -> keys.State:
         odometer = self._odometer
-        if self._member.specs is None or self._flushed:
+        if self._member.specs is None or self.flushed:
             return "serving"
         if self.leaving:
             return "leaving"

@@ -64,7 +64,7 @@ class Life:
         hung: While set, its training loop makes no call.
         leaving: Once set, it closes after the current step.
         closed: Whether it has closed cleanly.
-        finished: Whether it did so in a run that was finished.
+        finished: Whether it did so in a run that was finished by the end of its flush.
         on_replica: Called with each version that it is seen to hold.
     """
 
@@ -167,6 +167,6 @@ class Life:
                     self.on_replica(replica)
         await leaving.leave(trainer, self.machine.options.close_timeout)
         self.closed = True
-        self.finished = trainer.finish.reached
+        self.finished = node.presence.flushed
         for account in trainer.accounts:
             self.on_replica(account.anchor)
