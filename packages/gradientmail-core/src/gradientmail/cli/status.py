@@ -12,7 +12,7 @@ from rich.live import Live
 from rich.text import Text
 
 from gradientmail import inspection
-from gradientmail.cli import terminal
+from gradientmail.cli import dashboards, terminal
 from gradientmail.cli.terminal import AsJson, Url, plain
 from gradientmail.display import counted, duration, size
 from gradientmail.inspection import LearnerStatus, Status, tables
@@ -40,11 +40,20 @@ def watch(
     interval: Annotated[float, typer.Option(help="Seconds between two looks.")] = 2.0,
     count: Annotated[int | None, typer.Option(min=1, help="Stop after so many looks.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print a line of JSON a look.")] = False,
+    tensorboard: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Also write the metrics for TensorBoard.")
+    ] = None,
+    wandb: Annotated[
+        str | None, typer.Option(metavar="PROJECT", help="Also log them to Weights & Biases.")
+    ] = None,
 ) -> None:
     """Keep a run's status on the screen, until Ctrl-C."""
     screen = terminal.console()
-    looks = itertools.islice(inspection.watch(url, interval=interval), count)
-    with contextlib.suppress(KeyboardInterrupt):
+    seen = itertools.islice(inspection.watch(url, interval=interval), count)
+    with (
+        contextlib.suppress(KeyboardInterrupt),
+        dashboards.recording(seen, url, tensorboard, wandb) as looks,
+    ):
         if screen.is_terminal and not as_json:
             with Live(console=screen, auto_refresh=False) as live:
                 for found in looks:
