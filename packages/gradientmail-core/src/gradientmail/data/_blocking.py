@@ -5,6 +5,7 @@ from typing import Any
 
 from gradientmail.data._feeder import Feeder, Plan
 from gradientmail.data._ranks import take_rank
+from gradientmail.data._teams import Team, TeamQueue, in_turns
 from gradientmail.errors import ConfigurationError
 from gradientmail.learner import Learner
 from gradientmail.learner.background import drive
@@ -28,7 +29,8 @@ class WorkQueue:
     may change the model.
 
     Args:
-        session: The learner that trains on the units.
+        session: The learner that trains on the units. With an ``Island``, every rank makes the
+            same calls, gets the same units, and runs ``load`` for itself.
         units: Files, shards, ranges or anything else, in the same order on every node.
         epochs: Passes over the units. None goes on until the loop breaks.
         prefetch: Units to claim and load ahead of the one in training.
@@ -39,7 +41,7 @@ class WorkQueue:
 
     def __init__(
         self,
-        session: Learner,
+        session: Learner | Team,
         units: Sequence[Any],
         *,
         epochs: int | None = 1,
@@ -67,11 +69,26 @@ class WorkQueue:
             seed=None if seed is None else whole("seed", seed, 0, 2**62),
             load=load,
         )
-        self._session, self._feeder = session, Feeder(_trainer_of(session), plan)
-        drive(self._feeder.start())
+        self._queue: _LoneQueue | TeamQueue
+        if isinstance(session, Team):
+            self._queue = TeamQueue(session, plan)
+        else:
+            self._queue = _LoneQueue(session, plan)
 
     def __iter__(self) -> Iterator[Any]:
         """After a ``break``, a new loop begins with the unit that was cut short."""
+        return iter(self._queue)
+
+
+class _LoneQueue:
+    """The queue of a learner that is one process."""
+
+    def __init__(self, session: Learner, plan: Plan) -> None:
+        self._session = session
+        self._feeder = Feeder(_trainer_of(session), plan)
+        drive(self._feeder.start())
+
+    def __iter__(self) -> Iterator[Any]:
         _trainer_of(self._session)
         while portion := drive(self._feeder.take()):
             yield portion.value
@@ -79,16 +96,19 @@ class WorkQueue:
             drive(self._feeder.finish())
 
 
-def claim_rank(session: Learner, size: int, timeout: float = 600.0) -> int:
+def claim_rank(session: Learner | Team, size: int, timeout: float = 600.0) -> int:
     """A number below ``size`` that no other live learner has, to pick a fixed share of the data.
 
     The rank of a learner that left or crashed goes to the next caller. A restart under the same
-    id gets its old rank, if that is still vacant.
+    id gets its old rank, if that is still vacant. An ``Island`` is one learner, and all of its
+    processes get the same number.
 
     Raises:
         StalledError: Every rank was still taken after ``timeout`` seconds.
     """
     size, timeout = whole("size", size, 1, MAX_LEARNERS), positive("timeout", timeout)
+    if isinstance(session, Team):
+        return in_turns(session, lambda node: take_rank(node, size, timeout))
     trainer = _trainer_of(session)
     return drive(trainer.host.call(take_rank(trainer.node, size, timeout)))
 
@@ -96,5 +116,7 @@ def claim_rank(session: Learner, size: int, timeout: float = 600.0) -> int:
 def _trainer_of(session: object) -> Trainer:
     """Also refuses a session that is closed, or that a DataLoader's worker has inherited."""
     if not isinstance(session, Learner):
-        raise ConfigurationError(f"session must be a gm.Session, not a {type(session).__name__}.")
+        raise ConfigurationError(
+            f"session must be a gm.Session or an Island, not a {type(session).__name__}."
+        )
     return session._joined()

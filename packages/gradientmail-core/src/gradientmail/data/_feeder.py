@@ -26,6 +26,16 @@ class Plan:
     seed: int | None = None
     load: Callable[[Any], Any] | None = None
 
+    def loaded(self, unit: Any) -> Any:
+        """What the loop gets for a unit."""
+        try:
+            return unit if self.load is None else self.load(unit)
+        except Exception as error:
+            raise GradientMailError(
+                f"Loading the unit {unit!r} failed with {error!r}. Repair the unit or load=, and"
+                " join again: the unit is handed out anew."
+            ) from error
+
 
 @dataclass
 class Portion:
@@ -38,7 +48,7 @@ class Portion:
 
 
 class Feeder:
-    """``start``, ``take`` and ``finish`` are for the training thread. The rest runs on the loop."""
+    """The public methods are for the training thread. The rest runs on the loop."""
 
     def __init__(self, trainer: Trainer, plan: Plan) -> None:
         self._trainer = trainer
@@ -65,25 +75,38 @@ class Feeder:
         await self._trainer.host.call(start())
         self._trainer.add_farewell(self._settle)
 
-    async def take(self) -> Portion | None:
-        """The unit to train on, the same until ``finish``. None once every unit is done.
+    @property
+    def ended(self) -> bool:
+        """Whether every unit is done, or the run is finished."""
+        return self._finished or self._trainer.finish.reached
 
-        It is None in a run that is finished, too.
+    def ready(self) -> list[Portion]:
+        """The unit in training, and those that follow it."""
+        return list(self._ready)
+
+    async def take(self, timeout: float | None = None) -> Portion | None:
+        """The unit to train on, the same until ``finish``.
+
+        It is None once the queue has ``ended``, or if ``timeout`` seconds pass first.
         """
         trainer = self._trainer
         self._wanted = True
         trainer.host.post(self._tasks.notify)
-        await trainer.rest(lambda: self._ready or self._starved or trainer.finish.reached)
+        late = self._alarm(timeout)
+        await trainer.rest(lambda: self._ready or self._starved or self.ended or late)
         # No further step may come to commit this learner's units, and the others wait for them.
-        await trainer.rest(
-            lambda: self._ready or self._finished or trainer.finish.reached, flush=True
-        )
+        await trainer.rest(lambda: self._ready or self.ended or late, flush=True)
         if not self._ready or trainer.finish.reached:
             return None
         portion = self._ready[0]
         if portion.began is None:
             portion.began = self._node.odometer.steps
         return portion
+
+    async def pause(self, seconds: float) -> None:
+        """Answer rounds for a while."""
+        late = self._alarm(seconds)
+        await self._trainer.rest(lambda: late)
 
     async def finish(self) -> None:
         """Every step on the unit that was taken has been reported."""
@@ -94,6 +117,19 @@ class Feeder:
             self._trained.append(portion)
 
         await self._trainer.host.call(finish())
+
+    def _alarm(self, seconds: float | None) -> list[bool]:
+        """A list that is empty until the time has passed."""
+        rung: list[bool] = []
+
+        async def ring(seconds: float) -> None:
+            await self._node.member.clock.sleep(seconds)
+            rung.append(True)
+            self._tasks.notify()
+
+        if seconds is not None:
+            self._trainer.host.post(lambda: self._tasks.spawn(ring(seconds)))
+        return rung
 
     async def _supply(self) -> None:
         pause = 0.0
@@ -125,13 +161,7 @@ class Feeder:
             index = (await asyncio.to_thread(_order, len(plan.units), plan.seed, epoch))[index]
         if plan.load is None:
             return plan.units[index]
-        try:
-            return await asyncio.to_thread(plan.load, plan.units[index])
-        except Exception as error:
-            raise GradientMailError(
-                f"Loading the unit {plan.units[index]!r} failed with {error!r}. Repair the unit or"
-                " load=, and join again: the unit is handed out anew."
-            ) from error
+        return await asyncio.to_thread(plan.loaded, plan.units[index])
 
     async def _follow_commits(self) -> None:
         # A step that applies a commit does not wake the loop, hence the timeout.
