@@ -1,9 +1,11 @@
 """One rank of an island: ranks.py SCENARIO FOLDER RANK SIZE. It checks itself, and prints JSON."""
 
+import contextlib
 import json
 import os
 import signal
 import sys
+import threading
 from pathlib import Path
 from unittest import mock
 
@@ -12,9 +14,12 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.optim import ZeroRedundancyOptimizer
 
 import gradientmail as gm
-from gradientmail.errors import ConfigurationError, DivergedError
+from gradientmail import inspection, steering
+from gradientmail.data import WorkQueue, claim_rank
+from gradientmail.errors import ConfigurationError, DivergedError, FinishedError, StalledError
 from gradientmail_torch import Island
 from support.runs import committed_steps, records, wait_until
 
@@ -38,13 +43,13 @@ def wrapped(strategy, model):
     return fully_shard(model, mesh=mesh)
 
 
-def learn(model, session, steps=1, samples=1):
+def learn(model, session, steps=1, samples=1, optimizer=None):
     for _ in range(steps):
         x = torch.randn(16, 4)
         loss = nn.functional.mse_loss(model(x), x[:, :2])
         model.zero_grad()
         loss.backward()
-        torch.optim.SGD(model.parameters(), lr=0.1).step()
+        (optimizer or torch.optim.SGD(model.parameters(), lr=0.1)).step()
         session.step(samples=samples, loss=loss)
 
 
@@ -222,6 +227,225 @@ def errors(folder, rank, size):
             for step in range(1000):
                 island.step(samples=1 // (rank != failing or step < 4))
         dist.barrier()
+
+
+def features(folder):
+    """More checks in one set of processes."""
+    for check in (
+        optimizer_state,
+        work_queue,
+        queue_that_waits,
+        queue_failures,
+        fixed_ranks,
+        budget,
+        stopping,
+    ):
+        check(folder, dist.get_rank(), dist.get_world_size())
+
+
+def moments(optimizer):
+    parameters = optimizer.param_groups[0]["params"]
+    return [
+        {k: getattr(v, "full_tensor", v.clone)().tolist() for k, v in optimizer.state[p].items()}
+        for p in parameters
+    ]
+
+
+def optimizer_state(folder, rank, size):
+    def build(strategy, kind=torch.optim.AdamW):
+        model = wrapped(strategy, Net())
+        return model, kind(model.parameters(), lr=0.01)
+
+    for first, second in (("fsdp", "fsdp"), ("ddp", "fsdp"), ("fsdp", "ddp")):
+        mailbox = folder / f"moments-{first}-{second}"
+        model, optimizer = build(first)
+        with pytest.raises(SystemExit), join(model, mailbox, optimizer=optimizer) as island:
+            learn(model, island, steps=4, optimizer=optimizer)
+            if rank == 1:
+                signal.raise_signal(signal.SIGTERM)
+            learn(model, island, steps=50, optimizer=optimizer)
+        model, fresh = build(second)
+        with join(model, mailbox, optimizer=fresh) as island:
+            assert moments(fresh) == moments(optimizer)
+            learn(model, island, optimizer=fresh)
+        assert moments(fresh)[0]["step"] == 7
+
+    # Its factored moments are not shaped like their tensors.
+    model, optimizer = build("ddp", torch.optim.Adafactor)
+    with join(model, folder / "factored", optimizer=optimizer) as island:
+        learn(model, island, optimizer=optimizer)
+    model, fresh = build("fsdp", torch.optim.Adafactor)
+    with join(model, folder / "factored", optimizer=fresh) as island:
+        assert moments(fresh) == moments(optimizer)
+        learn(model, island, optimizer=fresh)
+
+    # A save in mid-run, which a lone process takes over after the island has crashed.
+    model, optimizer = build("fsdp")
+    with mock.patch("gradientmail.learner.saving._FIRST_PAUSE", 0):
+        island = join(model, folder / "crashed", optimizer=optimizer)
+    learn(model, island, optimizer=optimizer)
+    expected = moments(optimizer)
+    wait_until(lambda: list(folder.glob("crashed/optimizers/*/*.0.safetensors")))
+    island.abandon()
+    if not rank:
+        fresh = torch.optim.AdamW((plain := Net()).parameters())
+        gm.Session(plain, mailbox=folder / "crashed", learner_id="island", optimizer=fresh).close()
+        assert moments(fresh) == expected
+
+    model, optimizer = build("ddp")
+    with pytest.raises(ConfigurationError, match="not a NoneType"):
+        join(model, folder / "refused", optimizer=None if rank == 1 else optimizer)
+    zero = ZeroRedundancyOptimizer(model.parameters(), torch.optim.AdamW)
+    with pytest.raises(ConfigurationError, match="ZeroRedundancyOptimizer cannot be kept"):
+        join(model, folder / "refused", optimizer=zero)
+    assert not list((folder / "refused").rglob("*.*"))
+
+
+def done(mailbox):
+    return len(list(mailbox.glob("queues/data/done/*")))
+
+
+def work_queue(folder, rank, size):
+    model, mailbox, seen, loaded = wrapped("fsdp", Net()), folder / "queue", [], []
+
+    def load(unit):
+        assert threading.current_thread() is not threading.main_thread()
+        loaded.append(unit)
+        return unit, rank
+
+    with join(model, mailbox) as island:
+        queue = WorkQueue(island, list("abcde"), epochs=2, seed=1, load=load)
+        cut_short, _ = next(iter(queue))
+        # By now two more are claimed, so every rank loads one ahead.
+        wait_until(lambda: len(list(mailbox.glob("queues/data/claims/*"))) == 3)
+        for unit, loaded_by in queue:
+            assert loaded_by == rank
+            wait_until(lambda: len(loaded) >= 2)
+            seen.append(unit)
+            learn(model, island, steps=2, samples=rank + 1)
+        # The loop ends only once its work is committed, with every rank's samples.
+        assert (island.progress.steps, island.progress.samples) == (20, 20 * sum(range(size + 1)))
+        assert done(mailbox) == 10
+    assert everywhere(seen) == [seen] * size
+    assert loaded == seen
+    assert seen[0] == cut_short
+    assert sorted(seen) == sorted("abcde" * 2)
+
+
+def queue_that_waits(folder, rank, size):
+    """Another learner holds a unit. It commits while the island waits, or a signal comes."""
+
+    def wait_in_the_queue(mailbox, actor, action):
+        # Only the other learner moves this tensor.
+        (net := Net()).last.bias.register_hook(torch.zeros_like)
+        island = join(model := wrapped("ddp", net), mailbox, quorum=1)
+        before = net.last.bias.clone()
+        if not rank:
+            other = gm.Session(plain := Net(), mailbox=mailbox)
+            next(iter(theirs := WorkQueue(other, range(3), prefetch=0)))
+
+        def act():
+            wait_until(lambda: done(mailbox) == 2)
+            if action == "signal":
+                os.kill(os.getpid(), signal.SIGTERM)
+                return
+            for _ in theirs:
+                plain.last.bias.data += 0.01
+                other.step()
+
+        helper = threading.Thread(target=act if rank == actor else None, daemon=True)
+        helper.start()
+        try:
+            with island:
+                for unit in WorkQueue(island, range(3)):
+                    assert unit in (1, 2)
+                    learn(model, island)
+                    trained = weights(model)
+                assert everywhere(weights(model)) == [weights(model)] * size
+                assert weights(model) != trained
+                wait_until(lambda: (net.last.bias > before).all(), meanwhile=island.step)
+        finally:
+            helper.join(60)
+            if not rank:
+                other.abandon()
+
+    wait_in_the_queue(folder / "waits", 0, "commit")
+    with pytest.raises(SystemExit, match="143"):
+        wait_in_the_queue(folder / "ended", 1, "signal")
+    assert committed_steps(records(folder / "ended"), "island") == 2
+
+
+def queue_failures(folder, rank, size):
+    def load(unit):
+        return 1 / (rank != 1 or unit != 1)
+
+    failure = pytest.raises(gm.GradientMailError, match="unit 1 failed with ZeroDivisionError")
+    with failure, join(Net(), folder / "unreadable") as island:
+        for _ in WorkQueue(island, range(3), load=load):
+            island.step()
+    with join(Net(), folder / "unequal") as island:
+        with pytest.raises(ConfigurationError, match="same ones"):
+            WorkQueue(island, range(3 + rank))
+        assert list(WorkQueue(island, range(3))) == [0, 1, 2]
+
+
+def fixed_ranks(folder, rank, size):
+    # The signal is for the standby alone, and would be passed on to this island's handler.
+    with join(Net(), folder / "ranks", options=gm.Options(handle_signals=False)) as island:
+        if not rank:
+            other = gm.Session(Net(), mailbox=folder / "ranks")
+            assert claim_rank(other, 2) == 0
+        assert claim_rank(island, 2) == 1
+        with pytest.raises(gm.GradientMailError, match="has 2 ranks"):
+            claim_rank(island, 3)
+        with pytest.raises(SystemExit), Island(Net(), mailbox=folder / "ranks") as standby:
+            with pytest.raises(StalledError):
+                claim_rank(standby, 2, timeout=0.01)
+            if rank == 1:
+                signal.raise_signal(signal.SIGTERM)
+            claim_rank(standby, 2)
+    if not rank:
+        other.close()
+
+
+def budget(folder, rank, size):
+    model, mailbox, shares = wrapped("fsdp", Net()), folder / "budget", []
+    with join(model, mailbox, budget=gm.Budget(steps=20)) as island:
+        assert everywhere(island.seed) == [island.seed] * size
+        while not island.finished:
+            shares.append(island.share_done)
+            learn(model, island)
+        with island.committed() as commit:
+            commit.report({"during": rank})
+    assert everywhere(shares) == [shares] * size
+    assert (shares[0], island.share_done) == (0, 1)
+    assert 0.3 < shares[10] < 0.7
+    assert 20 <= island.progress.steps == len(shares) <= 22
+    with island.committed() as commit:
+        assert everywhere(commit.round) == [island.progress.rounds - 1] * size
+        commit.report({"after": rank})
+    dist.barrier()
+    assert [one.metrics for one in inspection.evaluations(mailbox)] == [{"during": 0}, {"after": 0}]
+    with join(model, mailbox) as again:
+        assert again.finished
+        assert again.seed != island.seed
+
+
+def stopping(folder, rank, size):
+    for loop in ("checks", "goes on", "queue"):
+        model, mailbox, steps = wrapped("ddp", Net()), folder / f"stop {loop}", 0
+        expected = pytest.raises(FinishedError) if loop == "goes on" else contextlib.nullcontext()
+        with expected, join(model, mailbox) as island:
+            units = WorkQueue(island, range(9), epochs=None) if loop == "queue" else range(10**6)
+            for steps, _ in enumerate(units, 1):
+                learn(model, island)
+                if steps == 3 and rank == 1:
+                    steering.stop(mailbox)
+                if loop == "checks" and island.finished:
+                    break
+        assert island.finished
+        assert everywhere(steps) == [steps] * size
+        assert stored(mailbox) == weights(model)
 
 
 def shared(folder):

@@ -25,7 +25,16 @@ def island(start, tmp_path):
 
 @pytest.mark.slow
 def test_ranks_agree_on_weights_samples_signals_and_errors(island):
-    ranks = island("alone", 3)
+    finish_all(island("alone", 3))
+
+
+@pytest.mark.slow
+def test_ranks_agree_on_optimizer_state_units_budgets_and_orders(island):
+    finish_all(island("features", 3))
+
+
+def finish_all(ranks):
+    """The rank that ends first has the error that explains the others'."""
     wait_until(lambda: any(rank.popen.poll() is not None for rank in ranks), 280, pause=0.1)
     for rank in sorted(ranks, key=lambda rank: rank.popen.poll() is None):
         rank.finish()

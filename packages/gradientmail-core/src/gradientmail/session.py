@@ -42,6 +42,8 @@ class Session(Learner):
             the model. An optimizer with its own copy of them needs this to take the change.
         budget: The work of all learners together, after which ``finished`` is true. Left out, it
             is the run's own, if it has one.
+        optimizer: One or several, whose state is kept in the mailbox under ``learner_id``, which
+            must be given. Joining restores that state, and leaves the hyperparameters alone.
     """
 
     _may_close_rounds = True
@@ -60,6 +62,7 @@ class Session(Learner):
         preflight: Preflight | None = None,
         on_weights_changed: Callable[[], object] | None = None,
         budget: Budget | None = None,
+        optimizer: object = None,
     ) -> None:
         super().__init__(
             model,
@@ -73,5 +76,6 @@ class Session(Learner):
             preflight=preflight,
             on_weights_changed=on_weights_changed,
             budget=budget,
+            optimizer=optimizer,
         )
         self.start()

@@ -14,9 +14,11 @@ from gradientmail.adapters import Adapter
 from gradientmail.adapters.base import read_array
 from gradientmail.adapters.forms import Form, Source
 from gradientmail.adapters.mapping import Axes, Patterns, TensorMap
+from gradientmail.adapters.optimizers import OptimizerAdapter
 from gradientmail.errors import ConfigurationError
 from gradientmail.serialization import Floats, Region, Schema, TensorBytes
 from gradientmail_mlx import _forms, _inventory
+from gradientmail_mlx._optimizers import MlxOptimizers
 from gradientmail_mlx._transfer import as_array, as_numpy, evaluate
 
 
@@ -147,6 +149,9 @@ class MlxAdapter(Adapter):
         }
         tensors = {slot.path: stored.get(slot.place) for slot in _inventory.slots(self._model)}
         return {"mlx": _forms.form(self._model, tensors, frozen)}
+
+    def adapt_optimizers(self, optimizers: Sequence[object]) -> OptimizerAdapter:
+        return MlxOptimizers(optimizers, self._model)
 
     def _place(self, name: str) -> _Place:
         if name not in self._places:

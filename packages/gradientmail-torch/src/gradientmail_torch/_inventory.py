@@ -75,7 +75,7 @@ class Slot:
 
     @property
     def is_shard(self) -> bool:
-        return self.sharded and _is_dtensor(self.tensor)
+        return self.sharded and is_dtensor(self.tensor)
 
     @property
     def is_buffer(self) -> bool:
@@ -134,7 +134,7 @@ def group_tied(found: Sequence[Slot]) -> list[list[Slot]]:
     for slot in sorted(found, key=lambda slot: (not slot.is_embedding, slot.name)):
         tensor = slot.values
         key: object = id(slot.tensor)
-        if _flaw(tensor) is None and tensor.numel() and not slot.is_shard:
+        if flaw_in(tensor) is None and tensor.numel() and not slot.is_shard:
             # By memory, since load_state_dict(assign=True) makes two Parameters of a tied one.
             key = (tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride())
         groups.setdefault(key, []).append(slot)
@@ -145,7 +145,7 @@ def inspect(tied: Sequence[Slot]) -> TensorInfo:
     """Describe the tensor in these slots, or refuse one that cannot be synced."""
     first = tied[0]
     tensor = first.tensor
-    if flaw := _flaw(first.values):
+    if flaw := flaw_in(first.values):
         raise ConfigurationError(f"The tensor {first.name!r} {flaw}, {_OR_KEEP_LOCAL}")
     role: Role = "buffer"
     if parameters := [slot.tensor for slot in tied if not slot.is_buffer]:
@@ -167,17 +167,17 @@ def refuse_overlap(trainable: Sequence[Slot]) -> None:
             )
 
 
-def _is_dtensor(tensor: torch.Tensor) -> bool:
+def is_dtensor(tensor: torch.Tensor) -> bool:
     # Importing the module takes a second.
     return is_instance(tensor, "torch.distributed.tensor", "DTensor")
 
 
-def _flaw(tensor: torch.Tensor) -> str | None:
+def flaw_in(tensor: torch.Tensor) -> str | None:
     if isinstance(tensor, nn.UninitializedParameter | nn.UninitializedBuffer):
         return "belongs to a lazy module that has not run yet. Run one batch through the model"
     if tensor.is_meta:
         return "is on the meta device and has no values. Load the weights first"
-    if _is_dtensor(tensor):
+    if is_dtensor(tensor):
         return "is a DTensor, of which this process holds a part. Join as gradientmail_torch.Island"
     if hasattr(tensor, "_fsdp_flattened") or hasattr(tensor, "_is_flat_param"):
         return "was flattened by FullyShardedDataParallel. Shard with fully_shard instead"

@@ -7,9 +7,11 @@ import torch
 
 from gradientmail.adapters import Adapter
 from gradientmail.adapters.forms import Form
+from gradientmail.adapters.optimizers import OptimizerAdapter
 from gradientmail.errors import GradientMailError
 from gradientmail.serialization import Floats, Region, Schema, TensorBytes
 from gradientmail_torch._group import Group
+from gradientmail_torch._ranked_optimizers import RankedOptimizers
 from gradientmail_torch._shards import Shards
 from gradientmail_torch._transfer import as_numpy, as_tensor
 
@@ -22,11 +24,16 @@ class Leader(Adapter):
     framework = "torch"
 
     def __init__(
-        self, group: Group, shards: Shards, on_weights_changed: Callable[[], object] | None
+        self,
+        group: Group,
+        shards: Shards,
+        on_weights_changed: Callable[[], object] | None,
+        optimizer: object,
     ) -> None:
         self._group = group
         self._shards = shards
         self._on_weights_changed = on_weights_changed
+        self._optimizers = RankedOptimizers(group, shards, optimizer)
 
     def together(self, call: Callable[[], T]) -> T:
         """Make ``call`` on rank 0. Every rank returns its result, or raises its error."""
@@ -77,6 +84,10 @@ class Leader(Adapter):
     def export_forms(self) -> Mapping[str, Form]:
         return self._shards.export_forms()
 
+    def adapt_optimizers(self, optimizers: Sequence[object]) -> OptimizerAdapter:
+        self._optimizers.adapt()
+        return self._optimizers
+
     def weights_changed(self) -> None:
         """Call the user's function on every rank, as each has an optimizer of its own."""
         self._order("changed")
@@ -97,7 +108,10 @@ class Leader(Adapter):
                 return content
             if kind == "raise":
                 raise content
-            self._carry_out(kind, *content)
+            if kind == RankedOptimizers.ORDER:
+                self._optimizers.carry_out(*content)
+            else:
+                self._carry_out(kind, *content)
 
     def _carry_out(
         self, kind: str, tensors: Mapping[Region, torch.Tensor | None], keep: float | None

@@ -85,6 +85,10 @@ class Shards:
         """See ``Adapter.export_forms``. This one concerns this rank alone."""
         return self._local.export_forms()
 
+    def names(self) -> Mapping[int, str]:
+        """The stored name of each of this rank's tensors, by its ``id``."""
+        return self._local._names()
+
     def empty(self, name: str) -> torch.Tensor:
         """Host memory for a whole tensor."""
         return _empty(self._whole(Region(name)), self._local.dtype(name))

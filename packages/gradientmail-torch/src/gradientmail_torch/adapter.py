@@ -8,9 +8,11 @@ import torch
 from gradientmail.adapters import Adapter
 from gradientmail.adapters.forms import Form, Source
 from gradientmail.adapters.mapping import Axes, Patterns, TensorMap
+from gradientmail.adapters.optimizers import OptimizerAdapter
 from gradientmail.errors import ConfigurationError
 from gradientmail.serialization import Floats, Region, Schema, TensorBytes
 from gradientmail_torch import _forms, _inventory, _peft, _transfer
+from gradientmail_torch._optimizers import TorchOptimizers
 
 
 class TorchAdapter(Adapter):
@@ -117,6 +119,13 @@ class TorchAdapter(Adapter):
             for slot in tied
         }
         return _forms.forms(self._model, sources, frozen, self._converted)
+
+    def adapt_optimizers(self, optimizers: Sequence[object]) -> OptimizerAdapter:
+        return TorchOptimizers(optimizers, self._names())
+
+    def _names(self) -> dict[int, str]:
+        """The stored name of each tensor, by its ``id``."""
+        return {id(slot.tensor): name for name, (slot, _) in self._places.items()}
 
     def _stored(self, name: str) -> torch.Tensor:
         """A view of the tensor in its stored layout, outside autograd."""

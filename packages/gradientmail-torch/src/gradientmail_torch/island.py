@@ -10,9 +10,11 @@ from typing import Any, Self, TypeVar
 import torch
 
 import gradientmail as gm
+from gradientmail.data._teams import Team
 from gradientmail.errors import ConfigurationError, FinishedError
 from gradientmail.learner.arguments import sample_count
 from gradientmail.learner.signals import SignalGuard
+from gradientmail.runtime.train.trainer import Trainer
 from gradientmail_torch._group import Group
 from gradientmail_torch._leader import Leader
 from gradientmail_torch._shards import Shards
@@ -23,7 +25,7 @@ T = TypeVar("T")
 _WHOLE = 10**9
 
 
-class Island:
+class Island(Team):
     """A ``Session`` for a model under DDP or FSDP2. Every rank makes the same calls, in step.
 
     ::
@@ -40,6 +42,8 @@ class Island:
         adapter_options: The keywords of ``TorchAdapter``, such as ``rename``.
         options: As for ``Session``.
         on_weights_changed: As for ``Session``. Each rank's own is called.
+        optimizer: As for ``Session``. Each rank passes its own. The state is stored whole, so a
+            replacement may have another number of ranks.
         arguments: The other keywords of ``Session``. Only those of rank 0 count.
 
     Attributes:
@@ -58,6 +62,7 @@ class Island:
         adapter_options: Mapping[str, Any] | None = None,
         options: gm.Options | None = None,
         on_weights_changed: Callable[[], object] | None = None,
+        optimizer: object = None,
         **arguments: Any,
     ) -> None:
         if not isinstance(model, torch.nn.Module):
@@ -66,7 +71,7 @@ class Island:
         # Longer than any wait of rank 0, which has the better error to give.
         self._group = Group(self._options.stall_timeout + self._options.close_timeout)
         shards = Shards(self._group, model, dict(adapter_options or {}))
-        self._leader = Leader(self._group, shards, on_weights_changed)
+        self._leader = Leader(self._group, shards, on_weights_changed, optimizer)
         self._session: gm.Session
         self._samples = 0
         # A flush needs every rank, so a signal waits for a step that all have agreed on.
@@ -86,6 +91,7 @@ class Island:
                 self._leader,
                 options=options,
                 on_weights_changed=self._leader.weights_changed if on_weights_changed else None,
+                optimizer=optimizer,
                 **arguments,
             )
             return session.learner_id, session.seed
@@ -174,6 +180,24 @@ class Island:
         if error is None and self._late and not isinstance(self._stop, KeyboardInterrupt):
             raise self._late
 
+    def _lead(self, call: Callable[[Trainer], T]) -> T:
+        samples = self._total_samples()
+
+        def lead() -> T:
+            # The call may send deltas.
+            self._session.count(steps=0, samples=samples)
+            return call(self._session._joined())
+
+        return self._together(lead)
+
+    def _share(self, note: T) -> list[T]:
+        ours = note, self._signals.interrupted, self._signals.terminated
+        notes, interrupts, terminations = zip(*self._group.collect(ours), strict=True)
+        if stop := _ending(sum(interrupts), sum(terminations)):
+            self._stop = stop
+            raise stop
+        return list(notes)
+
     def _propose(self) -> None:
         """Start to agree on the next step, which overlaps with training it."""
         numbers = [self._signals.interrupted, self._signals.terminated, 0, 0, 0, 0, 0]
@@ -191,8 +215,10 @@ class Island:
             return True, None
         self._group.wait(plan[1])
         interrupts, terminations, due, share, *progress = plan[0].tolist()
-        self.share_done = share / _WHOLE
-        self.progress = gm.Progress(*progress)
+        # A call since the last step may have brought later news.
+        if progress[0] >= self.progress.rounds:
+            self.share_done = share / _WHOLE
+            self.progress = gm.Progress(*progress)
         return due, _ending(interrupts, terminations)
 
     def _sync(self, loss: Any) -> None:

@@ -8,6 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gradientmail.adapters.forms import Form
+from gradientmail.adapters.optimizers import OptimizerAdapter
+from gradientmail.errors import ConfigurationError
 from gradientmail.serialization import Floats, Region, Schema, TensorBytes
 
 
@@ -74,6 +76,13 @@ class Adapter(ABC):
     def export_forms(self) -> Mapping[str, Form]:
         """How this model is saved, by the format that ``export`` is asked for."""
         return {}
+
+    def adapt_optimizers(self, optimizers: Sequence[object]) -> OptimizerAdapter:
+        """Access to the state of this model's optimizers, for ``Session(optimizer=...)``."""
+        raise ConfigurationError(
+            f"A {type(self).__name__} cannot keep an optimizer's state. Leave optimizer= out, or"
+            " give the adapter a method adapt_optimizers."
+        )
 
 
 def read_array(array: NDArray[Any], target: Floats) -> None:

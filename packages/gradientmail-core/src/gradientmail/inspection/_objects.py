@@ -20,6 +20,7 @@ Kind: TypeAlias = Literal[
     "claim",
     "order",
     "metrics",
+    "optimizer",
     "sign",
 ]
 
@@ -41,6 +42,8 @@ def kind_of(run: Run, key: str) -> Kind | None:
         return "file"
     if delta := keys.DeltaKey.parse(key):
         return "delta" if delta.fragment < run.fragments else None
+    if keys.SaveKey.parse(key):
+        return "optimizer"
     if keys.LeaseKey.parse(key):
         return "lease"
     if keys.RequestKey.parse(key) or keys.parse_pin(key):

@@ -70,6 +70,21 @@ def make_setup(
     )
 
 
+def optimizers_of(optimizer: object, learner_id: str | None) -> list[object]:
+    """``optimizer`` as a list, which is empty if none was given."""
+    if optimizer is None:
+        return []
+    optimizers = list(optimizer) if isinstance(optimizer, list | tuple) else [optimizer]
+    if not optimizers:
+        raise ConfigurationError("optimizer is empty. Pass one or several, or leave it out.")
+    if learner_id is None:
+        raise ConfigurationError(
+            "An optimizer's state is kept under the learner's id, so a replacement needs the same"
+            f" one. Pass learner_id=, or set {LEARNER_ID_VARIABLE}."
+        )
+    return optimizers
+
+
 def sample_count(samples: Any) -> int:
     """``samples`` as an int: NumPy's and the frameworks' integers count too."""
     try:

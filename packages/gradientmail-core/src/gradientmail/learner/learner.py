@@ -18,10 +18,18 @@ from gradientmail.algorithms.auto import Auto
 from gradientmail.backends import Backend
 from gradientmail.errors import ConfigurationError, FinishedError, GradientMailError, StalledError
 from gradientmail.events import Event
-from gradientmail.learner import tenancy
-from gradientmail.learner.arguments import LEARNER_ID_VARIABLE, check_loss, make_setup, sample_count
+from gradientmail.learner import ending, tenancy
+from gradientmail.learner.arguments import (
+    LEARNER_ID_VARIABLE,
+    check_loss,
+    make_setup,
+    optimizers_of,
+    sample_count,
+)
 from gradientmail.learner.background import Background, drive
 from gradientmail.learner.commit import Commit, StoredCommit
+from gradientmail.learner.outlook import Outlook
+from gradientmail.learner.saving import Saver
 from gradientmail.learner.signals import SignalGuard
 from gradientmail.limits import MAX_SAMPLES
 from gradientmail.mailbox import Location
@@ -33,26 +41,6 @@ from gradientmail.runtime.join.joining import join
 from gradientmail.runtime.train.model import Model
 from gradientmail.runtime.train.trainer import Trainer
 from gradientmail.settings import Budget, Options, positive, whole
-
-
-@dataclasses.dataclass(frozen=True)
-class _Outlook:
-    """What a learner last knew of its run.
-
-    Attributes:
-        changed: The settings in force, if an order has changed any.
-    """
-
-    progress: Progress = dataclasses.field(default_factory=Progress)
-    finished: bool = False
-    share_done: float = 0.0
-    changed: DiLoCo | None = None
-
-    @classmethod
-    def of(cls, trainer: Trainer) -> Self:
-        state = trainer.node.log.state
-        changed = state.algorithm if state.steering.settings else None
-        return cls(state.progress, trainer.finish.reached, trainer.finish.share_done(), changed)
 
 
 class Learner:
@@ -77,6 +65,7 @@ class Learner:
         preflight: Preflight | None = None,
         on_weights_changed: Callable[[], object] | None = None,
         budget: Budget | None = None,
+        optimizer: object = None,
     ) -> None:
         if on_weights_changed is not None and not callable(on_weights_changed):
             raise ConfigurationError(
@@ -86,6 +75,7 @@ class Learner:
         self._adapter = adapt(adapter)
         if learner_id is None:
             learner_id = os.environ.get(LEARNER_ID_VARIABLE) or None
+        self._optimizers = optimizers_of(optimizer, learner_id)
         self._setup = make_setup(
             mailbox,
             algorithm,
@@ -102,8 +92,9 @@ class Learner:
             self._setup = dataclasses.replace(self._setup, options=options)
         self._signals = SignalGuard()
         self._trainer: Trainer | None = None
+        self._saver: Saver | None = None
         # These stand in for the trainer inside committed(), and after closing.
-        self._outlook = _Outlook()
+        self._outlook = Outlook()
         self._last_commit: Commit | None = None
         self._thread = threading.get_ident()
         self._evaluating = False
@@ -153,7 +144,9 @@ class Learner:
         """Join the run, or found it, and copy its newest commit into the model."""
         if self._trainer is not None:
             return
-        model, self._background = Model(self._adapter), Background()
+        model = Model(self._adapter)
+        optimizers = self._adapter.adapt_optimizers(self._optimizers) if self._optimizers else None
+        self._background = Background()
         trainer = None
         try:
             node = drive(join(self._background, self._setup, model))
@@ -161,6 +154,11 @@ class Learner:
                 self._background, node, model, self._signals.shield, self._on_weights_changed
             )
             tenancy.evict(model, f"the session {self.learner_id!r}")
+            if optimizers:
+                # First, so that on_weights_changed can mend a copy of the weights in the state.
+                self._saver = Saver(optimizers, self._background, node)
+                self._saver.restore()
+                self._signals.must_wait = self._saver.is_stepping
             drive(trainer.align())
         except BaseException:
             if trainer is not None:
@@ -192,6 +190,10 @@ class Learner:
         if trainer.count(samples, loss):
             self._thread = threading.get_ident()
             drive(self._joined().sync())
+            if self._saver:
+                self._saver.save_if_due()
+        if self._signals.postponed:
+            self._signals.deliver()
 
     @property
     def due(self) -> bool:
@@ -239,7 +241,7 @@ class Learner:
         run = node.member.run
         commit = StoredCommit(run, round_held(run, replicas), self.learner_id, replicas)
         self._trainer, self._unavailable = None, "is inside a committed() block"
-        self._outlook = _Outlook.of(trainer)
+        self._outlook = Outlook.of(trainer)
         self._evaluating = True
         try:
             with trainer.holding(replicas):
@@ -301,13 +303,14 @@ class Learner:
         finally:
             self._signals.uninstall()
         if error is None:
+            self._signals.deliver()
             self._signals.exit_if_terminated()
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.learner_id!r} of {self._setup.mailbox.url}>"
 
-    def _look(self) -> "_Outlook":
-        return _Outlook.of(self._trainer) if self._trainer else self._outlook
+    def _look(self) -> Outlook:
+        return Outlook.of(self._trainer) if self._trainer else self._outlook
 
     def _joined(self) -> Trainer:
         if self._trainer is None:
@@ -347,7 +350,7 @@ class Learner:
         trainer, self._trainer = self._joined(), None
         tenancy.move_out(self)
         self._unavailable = "is closed. Make a new Session to join again"
-        hurry = functools.partial(leaving.hurry, trainer)
+        hurry = functools.partial(ending.hurry, trainer, self._saver)
         try:
             with self._signals.closing(hurry):
                 if timeout is None:
@@ -355,14 +358,9 @@ class Learner:
                 else:
                     if hurried:
                         hurry()
-                    drive(leaving.leave(trainer, timeout, exempt=tenancy.on_this_thread()))
-                    anchors = [account.anchor for account in trainer.accounts]
-                    run = trainer.node.member.run
-                    self._last_commit = StoredCommit(
-                        run, round_held(run, anchors), self.learner_id, ()
-                    )
+                    self._last_commit = ending.flush(trainer, self._saver, timeout)
         finally:
-            self._outlook = _Outlook.of(trainer)
+            self._outlook = Outlook.of(trainer)
             self._background.stop()
 
 

@@ -19,10 +19,15 @@ class SignalGuard:
     Attributes:
         terminated: Whether a SIGTERM has arrived.
         interrupted: Whether a Ctrl-C has.
+        must_wait: Whether the code in a frame must not be cut short. A first signal that finds
+            it running is postponed.
+        postponed: That signal, until ``deliver``.
     """
 
     def __init__(self, patient: bool = False) -> None:
         self.terminated = self.interrupted = False
+        self.must_wait: Callable[[FrameType | None], bool] = lambda frame: False
+        self.postponed: int | None = None
         self._patient = patient
         self._previous: dict[int, Any] = {}
         self._pid = os.getpid()
@@ -49,6 +54,15 @@ class SignalGuard:
         signalled = self.terminated or self.interrupted
         translated = signalled and isinstance(error, SystemExit | asyncio.CancelledError)
         return translated or isinstance(error, KeyboardInterrupt)
+
+    def deliver(self) -> None:
+        """Let a postponed signal act now."""
+        try:
+            # It stays set meanwhile, or a step() in an optimizer's hook would postpone it again.
+            if self.postponed is not None:
+                signal.raise_signal(self.postponed)
+        finally:
+            self.postponed = None
 
     def exit_if_terminated(self) -> None:
         """Raise ``SystemExit`` after a SIGTERM. The first one may have died in a finalizer."""
@@ -89,6 +103,8 @@ class SignalGuard:
             signal.raise_signal(number)
         elif self._shields:
             self._held = number
+        elif self.postponed is None and self.must_wait(frame):
+            self.postponed = number
         elif self._patient:
             self.terminated, self.interrupted = number == signal.SIGTERM, number == signal.SIGINT
             # The second must act even while this thread is stuck where no handler can run.

@@ -14,6 +14,7 @@ PREFLIGHT = "preflight/"
 PROBES = "probes/"
 QUEUES = "queues/"
 RANKS = "ranks/"
+SAVES = "optimizers/"
 TRIMS = "trimmed/"
 
 State: TypeAlias = Literal["training", "idle", "leaving", "serving"]
@@ -128,6 +129,11 @@ def preflight_arrays(run: str) -> str:
     return f"{PREFLIGHT}{run}/arrays"
 
 
+def saves(learner: str) -> str:
+    """The prefix of the optimizer states that were saved under an id."""
+    return f"{SAVES}{escape(learner)}/"
+
+
 def part(stem: str, index: int) -> str:
     """One file of a delta, an update or a keyframe. Part 0 is written last."""
     return f"{stem}.{index}.safetensors"
@@ -166,6 +172,25 @@ class DeltaKey:
             return None
         incarnation, sequence, round, until = map(int, match.groups()[2:])
         return cls(unescape(match[2]), incarnation, sequence, int(match[1]), round, until)
+
+
+@dataclass(frozen=True, order=True)
+class SaveKey:
+    """One save of a learner's optimizer state. Of two under one id, the greater is the newer."""
+
+    learner: str
+    incarnation: int
+    number: int
+
+    @property
+    def stem(self) -> str:
+        return f"{saves(self.learner)}{self.incarnation:012d}.{self.number}"
+
+    @classmethod
+    def parse(cls, key: str) -> Self | None:
+        """The save that ``key`` is a part of, if it is one."""
+        match = re.fullmatch(rf"{SAVES}{_ID}/{_NUMBER}\.{_NUMBER}\.[0-9]+\.safetensors", key)
+        return match and cls(unescape(match[1]), int(match[2]), int(match[3]))
 
 
 @dataclass(frozen=True, order=True)

@@ -15,7 +15,7 @@ from gradientmail.limits import MAX_RECORD_BYTES, MAX_SLOTS
 from gradientmail.loading import open_patiently
 from gradientmail.mailbox import Location
 from gradientmail.preflight import storage
-from gradientmail.protocol import attachments, blueprints, keys, scores
+from gradientmail.protocol import attachments, blueprints, keys, saves, scores
 from gradientmail.protocol.concurrency import each
 from gradientmail.protocol.orders import Order
 from gradientmail.protocol.records import Claim, Lease, Marker
@@ -135,6 +135,8 @@ async def _check_the_rest(
                 await blueprints.read(run, key)
             elif name := attachments.name_in(run, key):
                 await attachments.read(run, name, sizes[key])
+            elif kinds[key] == "optimizer":
+                await saves.read_part(run, key)
             elif kinds[key] == "sign":
                 if sizes[key]:
                     raise CorruptObjectError(key, "should be empty")

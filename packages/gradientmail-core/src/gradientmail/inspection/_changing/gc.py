@@ -11,7 +11,7 @@ from gradientmail.inspection._work import Meter, OnProgress
 from gradientmail.learner.background import run_blocking
 from gradientmail.loading import open_run
 from gradientmail.mailbox import Entry, Location
-from gradientmail.protocol import keys
+from gradientmail.protocol import keys, saves
 from gradientmail.protocol.checkpoints import checkpoints
 from gradientmail.protocol.history import History
 from gradientmail.protocol.run import Run
@@ -41,7 +41,8 @@ def gc(mailbox: Location, *, dry_run: bool = False, on_progress: OnProgress = No
     """Delete what neither a checkpoint nor the newest model needs. The run can still be resumed.
 
     It refuses a run with a live node, and first rebuilds the newest model from what will remain.
-    Records and attached files stay, and so does every object that is not the run's own.
+    Records, attached files and each learner's newest optimizer state stay, and so does every
+    object that is not the run's own.
     """
     return run_blocking(_collect(mailbox, dry_run, on_progress))
 
@@ -54,6 +55,7 @@ async def _collect(location: Location, dry_run: bool, on_progress: OnProgress) -
     for fragment in range(run.fragments) if head >= 0 else ():
         doomed += await _litter(run, history, fragment, head)
         meter.advance()
+    doomed += [entry for _, entry in saves.litter(await run.mailbox.list_all(keys.SAVES))]
     doomed = [entry for entry in doomed if kind_of(run, entry.key)]
     names = list(dict.fromkeys(entry.key for entry in doomed))
     if names and not dry_run:
