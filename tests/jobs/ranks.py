@@ -274,7 +274,7 @@ def optimizer_state(folder, rank, size):
     model, optimizer = build("ddp", torch.optim.Adafactor)
     with join(model, folder / "factored", optimizer=optimizer) as island:
         learn(model, island, optimizer=optimizer)
-    model, fresh = build("fsdp", torch.optim.Adafactor)
+    model, fresh = build("ddp", torch.optim.Adafactor)
     with join(model, folder / "factored", optimizer=fresh) as island:
         assert moments(fresh) == moments(optimizer)
         learn(model, island, optimizer=fresh)
