@@ -50,7 +50,9 @@ def examples(count=EXAMPLES):
     return [{"x": torch.tensor([index / EXAMPLES, 1.0])} for index in range(count)]
 
 
-def huggingface(net, folder, link, steps=-1, epochs=3, batch=4, evaluate_every=None, **_):
+def huggingface(
+    net, folder, link, steps=-1, epochs=3, batch=4, evaluate_every=None, workers=0, **_
+):
     import transformers
 
     from gradientmail_torch.huggingface import GradientMailCallback
@@ -63,6 +65,7 @@ def huggingface(net, folder, link, steps=-1, epochs=3, batch=4, evaluate_every=N
         learning_rate=RATE,
         eval_strategy="steps" if evaluate_every else "no",
         eval_steps=evaluate_every,
+        dataloader_num_workers=workers,
         use_cpu=True,
         report_to=[],
         disable_tqdm=True,
@@ -75,7 +78,9 @@ def huggingface(net, folder, link, steps=-1, epochs=3, batch=4, evaluate_every=N
     return trainer.train, callback
 
 
-def lightning(net, folder, link, steps=-1, epochs=None, batch=4, evaluate_every=None, shuffle=True):
+def lightning(
+    net, folder, link, steps=-1, epochs=None, batch=4, evaluate_every=None, workers=0, shuffle=True
+):
     import lightning
 
     from gradientmail_torch.lightning import GradientMailCallback
@@ -118,7 +123,7 @@ def lightning(net, folder, link, steps=-1, epochs=None, batch=4, evaluate_every=
     )
     net.optimizer = lambda: trainer.optimizers[0]
     loaders = [
-        torch.utils.data.DataLoader(examples(), batch, shuffle=shuffle),
+        torch.utils.data.DataLoader(examples(), batch, shuffle=shuffle, num_workers=workers),
         torch.utils.data.DataLoader(examples(8), 8),
     ]
     return lambda: trainer.fit(Module(), *loaders), callback

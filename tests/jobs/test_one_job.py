@@ -10,8 +10,9 @@ import pytest
 
 import gradientmail as gm
 from gradientmail import inspection, steering
-from support.runs import committed_steps, leases, records, wait_until
+from support.runs import committed_steps, contents, leases, records, wait_until
 
+psutil = pytest.importorskip("psutil")
 torch = pytest.importorskip("torch")
 pytest.importorskip("transformers")
 pytest.importorskip("lightning")
@@ -99,6 +100,18 @@ def test_evaluations_are_of_committed_rounds_and_the_best_is_kept(kind, tmp_path
     assert stored(run, "best") == stored(run, best.round)
 
 
+def test_a_replacement_goes_on_with_the_optimizers_state(kind, tmp_path):
+    for budget in (5, 8):
+        if budget == 8:
+            steering.change(tmp_path / "run", budget_steps=budget)
+        link = {"keep_optimizer": True, "learner_id": "spot"}
+        net, train, _ = prepare(kind, tmp_path / str(budget), tmp_path / "run", link=link, steps=5)
+        train()
+
+    assert len(net.batches) == 3
+    assert [int(state["step"]) for state in net.optimizer().state.values()] == [8, 8]
+
+
 def test_a_stop_ends_a_trainer_that_is_a_job_of_its_own(kind, tmp_path):
     run = tmp_path / "run"
     net, train, callback = prepare(kind, tmp_path / "a", run, 0.01, {"one_job": False}, steps=10**5)
@@ -175,10 +188,14 @@ def test_an_island_and_a_late_node_do_one_job_and_end_on_one_model(learner, tmp_
 @pytest.mark.slow
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_sigterm_flushes_and_drops_the_lease(learner, tmp_path, ranks):
-    processes = learner("spot", ranks, steps=10**5)
+    """As under Slurm, the loader's workers get it too, and a launcher repeats it."""
+    processes = learner("spot", ranks, steps=10**5, workers=1, link={"keep_optimizer": True})
     wait_until(lambda: steps_taken(tmp_path / "spot") >= 14, timeout=200)
-    for process in processes:
-        process.popen.send_signal(signal.SIGTERM)
+    learners = [psutil.Process(process.popen.pid) for process in processes]
+    workers = [worker for one in learners for worker in one.children()]
+    assert len(workers) == ranks
+    for process in (*learners, *workers, *learners):
+        process.send_signal(signal.SIGTERM)
     for process in processes:
         process.popen.wait(60)
 
@@ -188,3 +205,4 @@ def test_sigterm_flushes_and_drops_the_lease(learner, tmp_path, ranks):
     assert {committed_steps(log, "spot", index) for index in (0, 1)} in ({taken}, {taken - 1})
     assert done(tmp_path / "spot")["weights"] == stored(tmp_path / "run")
     assert not leases(tmp_path / "run")
+    assert contents(tmp_path / "run", "optimizers/")

@@ -46,6 +46,14 @@ class Group:
     def wait(self, work: Any) -> None:
         self._do(lambda group: work.wait())
 
+    def all_arrive(self, seconds: float) -> bool:
+        """Whether every rank makes this call in time. If not, the group is closed."""
+        try:
+            self._do(dist.monitored_barrier, timeout=datetime.timedelta(seconds=seconds))
+        except GradientMailError:
+            return False
+        return True
+
     def broadcast(self, tensor: torch.Tensor) -> None:
         self._do(dist.broadcast, _bytes(tensor), src=0)
 

@@ -41,6 +41,7 @@ class GradientMailCallback(TrainerCallback):
         one_job: Share the trainer's job among all learners. Its steps or epochs become the run's
             budget, its schedule follows the run, its data is shuffled for this learner, and it
             evaluates and saves the committed weights.
+        keep_optimizer: Keep the optimizer's state in the mailbox, for a restart under this id.
         learners: Wait for so many learners before the first step.
         adapter_options: The keywords of ``TorchAdapter``, such as ``rename``.
         arguments: The keywords of ``gm.Session``.
@@ -51,12 +52,14 @@ class GradientMailCallback(TrainerCallback):
         trainer: Trainer,
         *,
         one_job: bool = False,
+        keep_optimizer: bool = False,
         learners: int = 1,
         adapter_options: Mapping[str, Any] | None = None,
         **arguments: Any,
     ) -> None:
         self._trainer = trainer
         self._one_job = one_job
+        self._keep_optimizer = keep_optimizer
         self._link = Link(learners, adapter_options, arguments)
         self._batches = 0
         self._loss: float | None = None
@@ -82,6 +85,7 @@ class GradientMailCallback(TrainerCallback):
             handle_signals=True,
             processor=trainer.processing_class,
             budget=self._budget(args, loader) if self._one_job else None,
+            optimizer=kwargs["optimizer"] if self._keep_optimizer else None,
         )
         if self._one_job:
             seed_generators(session.seed)

@@ -170,7 +170,7 @@ class Island(Team):
             # Every rank has a FinishedError at the same step.
             if error is None or isinstance(error, FinishedError):
                 self.close()
-            elif error is self._stop:
+            elif error is self._stop or self._all_failed_after_sigterm():
                 self.hurry()
             else:
                 self.abandon()
@@ -179,6 +179,12 @@ class Island(Team):
         # The loop may have ended before a signal had its step. A Ctrl-C is raised only once.
         if error is None and self._late and not isinstance(self._stop, KeyboardInterrupt):
             raise self._late
+
+    def _all_failed_after_sigterm(self) -> bool:
+        """A SIGTERM that ends the DataLoader's workers fails the next batch on every rank."""
+        if not self._signals.terminated or not self._group.open:
+            return False
+        return self._group.all_arrive(self._options.signal_timeout / 4)
 
     def _lead(self, call: Callable[[Trainer], T]) -> T:
         samples = self._total_samples()

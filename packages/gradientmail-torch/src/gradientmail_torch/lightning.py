@@ -2,7 +2,10 @@
 
 import logging
 import math
+import signal
+import threading
 from collections.abc import Callable, Mapping
+from types import FrameType
 from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
@@ -10,6 +13,7 @@ from torch.utils.hooks import RemovableHandle
 
 import gradientmail as gm
 from gradientmail.errors import ConfigurationError, MissingPluginError
+from gradientmail.learner.signals import overlook_dying_children
 from gradientmail_torch._link import Link
 from gradientmail_torch._schedules import Schedule, schedules_for
 from gradientmail_torch._shuffling import seed_generators, shuffle
@@ -39,6 +43,7 @@ class GradientMailCallback(Callback):
         one_job: Share the trainer's job among all learners. Its steps or epochs become the run's
             budget, its schedule follows the run, its data is shuffled for this learner, and it
             validates the committed weights.
+        keep_optimizer: Keep the optimizer's state in the mailbox, for a restart under this id.
         learners: Wait for so many learners before the first step.
         samples: Counts the examples or tokens in a batch. The default is Lightning's batch size.
         adapter_options: The keywords of ``TorchAdapter``, such as ``rename``.
@@ -49,12 +54,14 @@ class GradientMailCallback(Callback):
         self,
         *,
         one_job: bool = False,
+        keep_optimizer: bool = False,
         learners: int = 1,
         samples: Callable[[Any], int] = extract_batch_size,
         adapter_options: Mapping[str, Any] | None = None,
         **arguments: Any,
     ) -> None:
         self._one_job = one_job
+        self._keep_optimizer = keep_optimizer
         self._link = Link(learners, adapter_options, arguments)
         self._count = samples
         self._shuffled: object = None
@@ -69,11 +76,13 @@ class GradientMailCallback(Callback):
         return self._link.session
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        _outlive_workers()
         session = self._link.join(
             pl_module,
             deepspeed=isinstance(trainer.strategy, DeepSpeedStrategy),
             handle_signals=False,
             budget=self._budget(trainer) if self._one_job else None,
+            optimizer=trainer.optimizers if self._keep_optimizer else None,
         )
         if self._one_job:
             seed_generators(session.seed)
@@ -214,6 +223,19 @@ def _streams(loaders: list[Any]) -> bool:
         isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset)
         for loader in loaders
     )
+
+
+def _outlive_workers() -> None:
+    """Let the batch end that a SIGTERM comes in. Lightning takes this handler away with its own."""
+    lightnings = signal.getsignal(signal.SIGTERM)
+    if not callable(lightnings) or threading.current_thread() is not threading.main_thread():
+        return
+
+    def handle(number: int, frame: FrameType | None) -> None:
+        overlook_dying_children()
+        lightnings(number, frame)
+
+    signal.signal(signal.SIGTERM, handle)
 
 
 def _stop(trainer: Trainer) -> None:

@@ -5,9 +5,19 @@ import contextlib
 import os
 import signal
 import threading
+import time
 from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
+
+# A scheduler signals every process, and a launcher then passes its own SIGTERM on to its children.
+_ECHO_SECONDS = 0.3
+
+
+def overlook_dying_children() -> None:
+    """A SIGTERM often ends a DataLoader's workers too, and torch would raise that in mid-flush."""
+    if hasattr(signal, "SIGCHLD") and threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
 
 
 class SignalGuard:
@@ -97,6 +107,8 @@ class SignalGuard:
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
         previous = self._previous.get(number, signal.SIG_DFL)
+        if number == signal.SIGTERM:
+            overlook_dying_children()
         if os.getpid() != self._pid:
             # A forked worker inherits this handler, and has no work of ours to flush.
             signal.signal(number, previous)
@@ -107,6 +119,10 @@ class SignalGuard:
             self.postponed = number
         elif self._patient:
             self.terminated, self.interrupted = number == signal.SIGTERM, number == signal.SIGINT
+            if self.terminated:
+                signal.signal(number, signal.SIG_IGN)
+                time.sleep(_ECHO_SECONDS)
+                signal.signal(number, self._handle)
             # The second must act even while this thread is stuck where no handler can run.
             self._step_aside()
         elif number == signal.SIGINT:

@@ -10,7 +10,7 @@ from gradientmail.protocol.keys import LeaseKey
 RENEWAL = 0.4
 _WITNESSED = 0.6
 # After so many lease lengths of silence, a lease is deleted.
-_ABANDONED = 3
+ABANDONED = 3
 # For how many lease lengths a node waits to have a damaged object restored.
 REPAIR_LEASES = 3
 
@@ -74,7 +74,7 @@ class Roster:
             for name, key in newest.items()
             if key.state != "serving"
             and (key.state != "idle" or key.revision % 2 == 0)
-            and self._overdue(key) < _ABANDONED
+            and self._overdue(key) < ABANDONED
         }
 
     def doubtful(self) -> set[str]:
@@ -97,7 +97,7 @@ class Roster:
 
     def abandoned(self) -> list[LeaseKey]:
         """Leases that ran out long ago, and may be deleted."""
-        return [key for key in self._watches if self._overdue(key) >= _ABANDONED]
+        return [key for key in self._watches if self._overdue(key) >= ABANDONED]
 
     def _overdue(self, key: LeaseKey) -> float:
         return self._watches[key].silence * 1000 / max(key.milliseconds, 1)

@@ -7,10 +7,12 @@ from itertools import pairwise
 import msgspec
 
 from gradientmail.errors import GradientMailError
+from gradientmail.protocol import keys
 from gradientmail.protocol.patience import PatientMailbox
 from gradientmail.protocol.records import RoundRecord, Steering
 from gradientmail.protocol.run import Run
 from gradientmail.protocol.state import RunState
+from gradientmail.rounds.roster import ABANDONED
 from gradientmail.runtime.ordering import give_order
 from gradientmail.steering._orders import with_settings
 from gradientmail.testing.faults import Faults, FaultyMailbox
@@ -78,8 +80,23 @@ def audit_orders(store: WatchedStore, lives: Sequence[Life]) -> Iterator[str]:
         if later.order < earlier.order or (later.order == earlier.order and later != earlier):
             yield f"an order was lost: {earlier} was followed by {later}"
     finishers = [life for life in lives if life.finished]
+    if any(_was_cut_off(store, life) for life in finishers):
+        return
     if len({b"".join(map(bytes, life.arrays.values())) for life in finishers}) > 1:
         yield "learners of a finished run closed with different models"
+
+
+def _was_cut_off(store: WatchedStore, life: Life) -> bool:
+    """Whether its lease was silent for so long at the end that the others took it for dead."""
+    stops = [record.round for record in store.log if record.steering and record.steering.stopped]
+    if not stops:
+        return False
+    stopped_at = store.written[keys.record(stops[0])]
+    limit = ABANDONED * life.machine.options.lease_seconds
+    renewals = store.renewals.get(life.machine.name, [])
+    return any(
+        after > stopped_at and after - before > limit for before, after in pairwise(renewals)
+    )
 
 
 def _disobedience(record: RoundRecord, state: RunState) -> Iterator[str]:
