@@ -11,7 +11,7 @@ import safetensors.torch
 import torch
 
 import gradientmail as gm
-from gradientmail import inspection
+from gradientmail import inspection, steering
 
 ROOT = Path(__file__).parents[1]
 PAGES = [
@@ -39,15 +39,31 @@ def train(model, batch):
 def in_a_session(names, stack):
     model, session = names["model"], gm.Session(names["model"], mailbox="joined")
     stack.enter_context(session)
-    names |= {"session": session, "evaluate": id, "urls": ["b", "a"], "all_shards": range(8)}
-    names |= {"download": str, "read": lambda path: names["data"], "budget": 0, "schedule": float}
-    names |= {"optimizer": torch.optim.SGD(model.parameters())}
+    names["optimizer"] = torch.optim.SGD(model.parameters())
+    names |= {
+        "session": session,
+        "evaluate": lambda model: 0.5,
+        "urls": ["b", "a"],
+        "all_shards": range(8),
+    }
+    names |= {"download": str, "read": lambda path: names["data"]}
+
+
+def with_an_optimizer(names, stack):
+    names |= {"optimizer": torch.optim.SGD(names["model"].parameters()), "torch": torch}
+    names |= {"schedule": float, "draw": lambda generator: torch.rand(4, 2, generator=generator)}
 
 
 def after_a_run(names, stack):
     with gm.Session(names["model"], mailbox="bucket/run") as session:
         session.step()
     inspection.export("bucket/run", "model.safetensors")
+
+
+def after_a_stop(names, stack):
+    after_a_run(names, stack)
+    steering.stop("bucket/run")
+    names["evaluate"] = lambda model: 0.5
 
 
 def after_a_pin(names, stack):
@@ -83,6 +99,9 @@ def with_mlx_lora(names, stack):
 def with_a_trainer(names, stack):
     import transformers
 
+    from gradientmail_torch.huggingface import GradientMailCallback
+
+    names["GradientMailCallback"] = GradientMailCallback
     arguments = transformers.TrainingArguments("out", report_to=[], use_cpu=True)
     names["trainer"] = transformers.Trainer(names["model"], arguments)
 
@@ -108,13 +127,17 @@ def after_the_first_preflight(names, stack):
 CLUES = {
     "mx.compile": in_mlx,
     "lora_a": with_mlx_lora,
-    "huggingface": with_a_trainer,
+    "trainer.add_callback": with_a_trainer,
     "lightning": with_lightning,
     "Island": in_a_process_group,
     "load_weights": with_an_export,
+    "gm.follow": after_a_stop,
+    "steering.": after_a_run,
     "inspection.pin": after_a_run,
     'round="best"': after_a_pin,
     "Reference.load": after_the_first_preflight,
+    "gm.Budget": with_an_optimizer,
+    "optimizer=optimizer": with_an_optimizer,
     "gm.Session(": lambda names, stack: None,
     "session": in_a_session,
 }

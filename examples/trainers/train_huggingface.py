@@ -1,7 +1,5 @@
 """Train a small GPT-2 with the Hugging Face Trainer, as one learner of a run."""
 
-import random
-
 from common import ACCUMULATION, ALGORITHM, BATCH, CONTEXT, parser, windows
 from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
 
@@ -18,14 +16,13 @@ trainer = Trainer(
         gradient_accumulation_steps=ACCUMULATION,
         learning_rate=5e-3,
         logging_steps=10,
-        # With the default seed, every learner would train on the same batches.
-        seed=random.randrange(2**31),
     ),
     train_dataset=[{"input_ids": window, "labels": window} for window in windows()],
 )
 trainer.add_callback(
     GradientMailCallback(
         trainer,
+        one_job=True,
         mailbox=options.mailbox,
         algorithm=ALGORITHM,
         learner_id=options.id,

@@ -26,6 +26,7 @@ class NextByte(lightning.LightningModule):
 if __name__ == "__main__":
     options = parser(__doc__).parse_args()
     callback = GradientMailCallback(
+        one_job=True,
         mailbox=options.mailbox,
         algorithm=ALGORITHM,
         learner_id=options.id,

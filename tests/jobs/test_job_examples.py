@@ -1,6 +1,7 @@
 """Shared data, resuming and roles, as real processes."""
 
 import collections
+import math
 import re
 
 import pytest
@@ -40,20 +41,29 @@ def test_fixed_ranks_split_the_data(start, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_killed_node_goes_on_with_its_schedule_its_data_and_the_committed_work(start, tmp_path):
+def test_a_killed_node_goes_on_with_its_schedule_and_the_committed_work(start, tmp_path):
     torch = pytest.importorskip("torch")
-    mailbox, state = tmp_path / "run", tmp_path / "state.pt"
-    command = ("examples/resume/train.py", mailbox, "--id", "a", "--state", state)
+    mailbox = tmp_path / "run"
+    command = ("examples/resume/train.py", mailbox, "--id", "a", "--budget", 2400)
 
     def reports(process):
-        pattern = r"batch (\d+), run step (\d+), rate ([\d.]+), held-out ([\d.]+)\n"
+        pattern = r"optimizer step (\d+), run step (\d+), rate ([\d.]+), held-out ([\d.]+)\n"
         return [tuple(map(float, found)) for found in re.findall(pattern, process.output)]
 
-    first = start(*command, "--budget", 1200)
-    wait_until(lambda: any(steps > 200 for _, steps, *_ in reports(first)), 120)
-    first.popen.kill()
-    first.finish(-9)
-    saved, head = torch.load(state), records(mailbox)[-1].round
+    pre_empted = start(*command)
+    wait_until(lambda: len(reports(pre_empted)) > 1, 120)
+    pre_empted.popen.terminate()
+    pre_empted.popen.wait(60)
+    flushed = records(mailbox)[-1].steps
+
+    killed = start(*command)
+    wait_until(lambda: any(steps > flushed + 200 for _, steps, *_ in reports(killed)), 120)
+    killed.popen.kill()
+    killed.finish(-9)
+    saved = reports(killed)[0][0]
+    # The signal may come between the optimizer's step and the session's.
+    assert saved in (flushed, flushed + 1)
+    head = records(mailbox)[-1].round
     model = torch.nn.Sequential(torch.nn.Linear(4, 64), torch.nn.Tanh(), torch.nn.Linear(64, 1))
     x = torch.randn(256, 4, generator=torch.Generator().manual_seed(0))
 
@@ -61,20 +71,18 @@ def test_a_killed_node_goes_on_with_its_schedule_its_data_and_the_committed_work
         gm.load(model, mailbox, round=round)
         return (model(x) - x.sin().sum(1, keepdim=True)).square().mean().item()
 
-    second = start(*command, "--budget", 1200)
-    second.finish()
-    position, steps, rate, held_out = reports(second)[0]
-    assert position == saved["position"] > 0
+    last = start(*command)
+    last.finish()
+    optimizer_steps, steps, rate, held_out = reports(last)[0]
+    assert optimizer_steps >= saved > 0
     # While it joins, it may commit the two deltas that the killed process left in the mailbox.
     log, rounds = records(mailbox), range(head, head + 3)
     assert steps in [max(record.steps for record in log[: round + 1]) for round in rounds]
-    assert 200 < steps < 1200
-    assert rate <= reports(first)[-1][2] < reports(first)[0][2]
+    assert flushed + 200 < steps < 2400
+    assert rate == pytest.approx(0.01 * (1 + math.cos(math.pi * steps / 2400)) / 2, rel=0.02)
     assert held_out in [pytest.approx(loss_at(round), abs=1e-5) for round in rounds]
-    assert held_out < reports(first)[0][3] / 2
-    assert records(mailbox)[-1].steps >= 1200
-    last = torch.load(state)
-    assert last["optimizer"]["state"][0]["step"] == last["position"] > position
+    assert held_out < reports(pre_empted)[0][3] / 2
+    assert max(record.steps for record in records(mailbox)) >= 2400
 
 
 def test_a_server_closes_rounds_until_it_stops_and_the_weak_node_closes_none(start, tmp_path):

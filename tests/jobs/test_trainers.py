@@ -198,7 +198,13 @@ def test_two_processes_of_an_example_train_together(start, tmp_path, example, li
     for process in [start(*command, "--id", name, "--output", tmp_path / name) for name in "ab"]:
         process.finish()
     log = records(tmp_path / "run")
-    assert [committed_steps(log, name, index) for name in "ab" for index in (0, 1)] == [40] * 4
+    for fragment in (0, 1):
+        steps = [committed_steps(log, name, fragment) for name in "ab"]
+        if library in ("transformers", "lightning"):
+            # These two are one job, which ends within a cycle of each learner.
+            assert 40 <= sum(steps) <= 40 + 2 * 8
+        else:
+            assert steps == [40, 40]
     assert any(len(record.participants) == 2 for record in log)
     losses = [p.loss for record in log for p in record.participants if p.loss]
     assert losses[-1] < losses[0]
