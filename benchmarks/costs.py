@@ -85,7 +85,7 @@ def closing(codec: str, size: int) -> dict[str, float]:
             return payload.reader(index)
 
         key = keys.DeltaKey(str(seed), 1, 0, 0, 0, 0)
-        contributions.append(Contribution(key, header, payload.size, payload.reader(0), {}, part))
+        contributions.append(Contribution(key, header, payload.size, payload.reader(0), part))
     replica = replica.stepped(backend, payload, step)
 
     async def close() -> np.ndarray:

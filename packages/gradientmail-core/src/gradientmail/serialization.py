@@ -96,6 +96,9 @@ class ParameterSpec:
             tensors never travel: nodes only check that they hold the same ones.
         embedding: Whether this is a lookup table, which some merges treat apart.
         aliases: The other names of a tied tensor.
+        complex: Whether the last axis holds the real and the imaginary part of each value.
+        opaque: For a buffer: its values mean something only together, so they are never mixed.
+        unchecked: For a frozen tensor: this node vouches for it, so it is compared with nothing.
     """
 
     name: str
@@ -104,6 +107,9 @@ class ParameterSpec:
     role: Role = "trainable"
     embedding: bool = False
     aliases: tuple[str, ...] = ()
+    complex: bool = False
+    opaque: bool = False
+    unchecked: bool = False
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "shape", tuple(self.shape))

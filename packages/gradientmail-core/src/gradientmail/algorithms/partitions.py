@@ -11,6 +11,7 @@ from gradientmail.serialization import ParameterSpec, Region
 Sizes: TypeAlias = Mapping[Region, int]
 
 _SMALLEST_SPLIT = 1 << 20
+_LARGEST_COMPANION = 1 << 16
 
 
 def balanced(sizes: Sizes, count: int) -> list[list[Region]]:
@@ -44,17 +45,46 @@ PARTITIONS: Mapping[str, Callable[[Sizes, int], list[list[Region]]]] = {
 
 
 def divide(specs: Sequence[ParameterSpec], count: int, how: str) -> tuple[tuple[Region, ...], ...]:
-    """At most ``count`` fragments, none empty. Buffers are dealt out in turn."""
+    """At most ``count`` fragments, none empty."""
     trainable = [spec for spec in specs if spec.role == "trainable"]
     share = max(sum(spec.size for spec in trainable) / count, 1)
     sizes = {region: size for spec in trainable for region, size in _split(spec, share)}
     fragments = [regions for regions in PARTITIONS[how](sizes, count) if regions]
-    for position, spec in enumerate(spec for spec in specs if spec.role == "buffer"):
-        fragments[position % len(fragments)].append(Region(spec.name))
+    _add_buffers(fragments, sizes, [spec for spec in specs if spec.role == "buffer"])
     return tuple(
         tuple(sorted(regions, key=lambda region: (region.name, region.rows or ())))
         for regions in fragments
     )
+
+
+def _add_buffers(
+    fragments: list[list[Region]], sizes: Sizes, buffers: Sequence[ParameterSpec]
+) -> None:
+    """Put each small buffer with the weight that is nearest by name, and spread the large ones.
+
+    A layer's statistics or singular vectors are then committed together with its weights.
+    """
+    homes = {region: fragment for fragment in fragments for region in fragment}
+    # For each beginning of a name, the largest weight that has it.
+    nearest: dict[str, Region] = {}
+    for region in sorted(sizes, key=lambda region: -sizes[region]):
+        for stem in _stems(region.name):
+            nearest.setdefault(stem, region)
+    loose = []
+    for spec in buffers:
+        related = [nearest[stem] for stem in _stems(spec.name) if stem in nearest]
+        if related and spec.size <= _LARGEST_COMPANION:
+            homes[related[0]].append(Region(spec.name))
+        else:
+            loose.append(Region(spec.name))
+    # The weights are balanced already, so buffers are balanced among themselves.
+    buffer_sizes = {Region(spec.name): max(spec.size, 1) for spec in buffers}
+    _fill(fragments, loose, dict.fromkeys(sizes, 0) | buffer_sizes)
+
+
+def _stems(name: str) -> list[str]:
+    """The name up to the end of each of its words, the longest first."""
+    return [name[: match.end()] for match in re.finditer(r"[^._]+", name)][::-1]
 
 
 def _split(spec: ParameterSpec, share: float) -> Iterator[tuple[Region, int]]:

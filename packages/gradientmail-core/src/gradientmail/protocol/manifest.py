@@ -24,7 +24,9 @@ PART_SIZE = 1 << 20
 # more than its FEATURES. The first release refuses the key itself, as an unknown setting.
 REQUIRES = "requires"
 STEERING = "steering"
-FEATURES = frozenset({STEERING})
+# Large buffers travel in parts of their own, and a buffer may change its shape.
+BUFFERS = "buffers"
+FEATURES = frozenset({STEERING, BUFFERS})
 
 
 class Manifest(Document, frozen=True, kw_only=True):
@@ -37,7 +39,8 @@ class Manifest(Document, frozen=True, kw_only=True):
         fingerprints: For each frozen tensor, its hash by the dtype that it was rounded to.
         regions: What each fragment holds.
         digests: Of each fragment's version 0, which name the first keyframes.
-        part_size: The most trainable values in one part of a payload. A multiple of 4,096.
+        part_size: The most trainable values in one part of a payload, and with ``BUFFERS`` the most
+            values of buffers. A multiple of 4,096.
         exact_size: Regions of at most this many values bypass the codec.
         preflight: The checksum of the reference that learners must reproduce, if there is one.
         budget: The work after which the run is finished.
@@ -105,6 +108,11 @@ def stored_algorithm(stored: Mapping[str, Any]) -> DiLoCo:
 def steerable(manifest: Manifest) -> bool:
     """Whether every node that can join the run obeys orders."""
     return STEERING in manifest.settings.get(REQUIRES, ())
+
+
+def has_free_buffers(manifest: Manifest) -> bool:
+    """Whether every node that can join the run reads buffers in parts, and in other shapes."""
+    return BUFFERS in manifest.settings.get(REQUIRES, ())
 
 
 class _Versioned(msgspec.Struct):

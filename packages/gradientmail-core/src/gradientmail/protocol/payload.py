@@ -4,7 +4,7 @@ import functools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Self, TypeAlias
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,14 +14,11 @@ from gradientmail.codecs import Codec, Fields, codec_named
 from gradientmail.codecs.base import norm
 from gradientmail.errors import CorruptObjectError
 from gradientmail.protocol import keys
+from gradientmail.protocol.buffers import BufferReader, Buffers, with_buffers
 from gradientmail.protocol.layout import Layout, Segment
 from gradientmail.protocol.memory import off_heap
 from gradientmail.protocol.sealing import Part
-from gradientmail.serialization import DTYPES, Floats
-
-Buffers: TypeAlias = Mapping[str, NDArray[Any]]
-
-_BUFFER = "buffer/"
+from gradientmail.serialization import Floats
 
 
 @dataclass(frozen=True)
@@ -39,15 +36,6 @@ class PartReader:
             yield from _codec_for(segment, self.codec).decode(backend, fields, segment.size)
         except ValueError as error:
             raise CorruptObjectError(self.key, str(error)) from None
-
-    def buffers(self, layout: Layout) -> Buffers:
-        """Copies of the buffers that this part holds."""
-        found = self._fields.get(_BUFFER[:-1], {})
-        for name, array in found.items():
-            spec = layout.buffers.get(name)
-            if spec is None or (array.dtype, array.shape) != (DTYPES[spec.dtype], spec.shape):
-                raise CorruptObjectError(self.key, f"holds an unknown or misshapen {name!r}")
-        return {name: array.copy() for name, array in found.items()}
 
     @functools.cached_property
     def _fields(self) -> Mapping[str, Fields]:
@@ -84,8 +72,7 @@ class Payload:
             }
             for segments in layout.parts
         ]
-        parts[0].update(stored_buffers(buffers))
-        return cls(layout, codec, [Part(arrays) for arrays in parts])
+        return cls(layout, codec, with_buffers(layout, list(map(Part, parts)), buffers))
 
     @property
     def size(self) -> int:
@@ -106,17 +93,19 @@ class Payload:
                     yield segment, slice(start, start + block.shape[0]), block
                     start += block.shape[0]
 
+    def buffers(self) -> Buffers:
+        """Copies of the buffers that it holds."""
+        reader = BufferReader(self.layout, self.stem, self.parts[0])
+        for index in reader.parts:
+            reader.add(index, self.parts[index])
+        return reader.buffers
+
     def norms(self, backend: Backend) -> tuple[float, ...]:
         """The norm of each piece, as decoded."""
         norms = [0.0] * len(self.layout.pieces)
         for segment, _, block in self.blocks(backend):
             norms[segment.piece] = math.hypot(norms[segment.piece], norm(backend, [block]))
         return tuple(norms)
-
-
-def stored_buffers(buffers: Buffers) -> Buffers:
-    """Buffers under the names that they have in a part."""
-    return {_BUFFER + name: array for name, array in buffers.items()}
 
 
 def _codec_for(segment: Segment, codec: str) -> Codec:

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, TypeAlias
 
 from msgspec import Meta, Struct
 
+from gradientmail.algorithms.buffers import Trend
 from gradientmail.algorithms.outer import OuterStep
 from gradientmail.protocol import keys
 from gradientmail.protocol.sealing import Document
@@ -40,6 +41,7 @@ class DeltaHeader(Struct, frozen=True, kw_only=True):
             not say.
         taken: The steps that its process had taken in all. The first release does not say.
         absolute: The payload holds the weights themselves, which a lone leaver commits exactly.
+        trends: How its integer buffers have moved from the anchor's. Those not named only rose.
     """
 
     codec: str
@@ -52,6 +54,7 @@ class DeltaHeader(Struct, frozen=True, kw_only=True):
     basis: Count | None = None
     taken: Count | None = None
     absolute: bool = False
+    trends: dict[str, Trend] = {}
     pace: Pace = Pace()
 
 

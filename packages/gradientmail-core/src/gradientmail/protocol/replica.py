@@ -14,8 +14,9 @@ from gradientmail.codecs import BLOCK
 from gradientmail.errors import CorruptObjectError
 from gradientmail.limits import MAX_SLOTS
 from gradientmail.protocol import keys
+from gradientmail.protocol.buffers import BufferReader, Buffers, with_buffers
 from gradientmail.protocol.layout import Layout
-from gradientmail.protocol.payload import Buffers, PartReader, Payload, stored_buffers
+from gradientmail.protocol.payload import Payload
 from gradientmail.protocol.records import Version
 from gradientmail.protocol.sealing import Part, raw_bytes
 from gradientmail.serialization import Floats, TensorBytes
@@ -91,7 +92,7 @@ class Replica:
                 if out:
                     out[index][span] = values
         hashes += [xxhash.xxh3_128(raw_bytes(array)) for array in self.state[slots:]]
-        buffers = {**self.buffers, **update.reader(0).buffers(self.layout)}
+        buffers = {**self.buffers, **update.buffers()}
         return _digest(self.layout, hashes, buffers), buffers
 
     def tensors(self) -> dict[str, TensorBytes]:
@@ -110,8 +111,7 @@ class Replica:
             arrays = {"weights": self.weights[span]}
             arrays.update({f"state/{slot}": array[span] for slot, array in enumerate(self.state)})
             parts.append(Part(arrays))
-        parts[0] = Part({**parts[0].arrays, **stored_buffers(self.buffers)})
-        return parts
+        return with_buffers(self.layout, parts, self.buffers)
 
 
 class KeyframeReader:
@@ -123,11 +123,19 @@ class KeyframeReader:
         slots = sum(name.startswith("state/") for name in first.arrays)
         names = ["weights", *(f"state/{slot}" for slot in range(min(slots, MAX_SLOTS)))]
         self._arrays = {name: layout.empty() for name in names}
-        self._buffers = PartReader(keys.part(theta.key, 0), "fp32", first).buffers(layout)
+        self._buffers = BufferReader(layout, theta.key, first)
         self.add(0, first)
+
+    @property
+    def later_parts(self) -> list[int]:
+        """The parts that it needs besides the first."""
+        return [*range(1, len(self._spans)), *self._buffers.parts]
 
     def add(self, index: int, part: Part) -> None:
         """Copy one part in."""
+        if index >= len(self._spans):
+            self._buffers.add(index, part)
+            return
         for name, array in self._arrays.items():
             target, found = array[self._spans[index]], part.arrays.get(name)
             if found is None or (found.dtype, found.shape) != (target.dtype, target.shape):
@@ -137,8 +145,9 @@ class KeyframeReader:
     def finish(self) -> Replica:
         """The replica, checked against its digest."""
         weights, *state = self._arrays.values()
-        if self._buffers.keys() == self._layout.buffers.keys():
-            replica = Replica.of(self._layout, self._theta.version, weights, state, self._buffers)
+        buffers = self._buffers.buffers
+        if buffers.keys() == self._layout.buffers.keys():
+            replica = Replica.of(self._layout, self._theta.version, weights, state, buffers)
             if replica.digest == self._theta.digest:
                 return replica
         raise CorruptObjectError(keys.part(self._theta.key, 0), "does not match its digest")
@@ -151,7 +160,9 @@ def _slots(step: OuterStep | None) -> int:
 def _digest(layout: Layout, hashes: Sequence[xxhash.xxh3_128], buffers: Buffers) -> str:
     names = "".join(f"{piece.region}\n{list(piece.shape)}\n" for piece in layout.pieces)
     digest = xxhash.xxh3_128(names.encode() + b"".join(each.digest() for each in hashes))
-    for name in layout.buffers:
+    for name, spec in layout.buffers.items():
+        if buffers[name].shape != spec.shape:
+            digest.update(f"{name}\n{list(buffers[name].shape)}\n".encode())
         digest.update(raw_bytes(buffers[name]))
     return digest.hexdigest()
 

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from gradientmail.protocol.payload import Buffers
 from gradientmail.protocol.replica import Replica
+from gradientmail.runtime.train.buffers import ChangedBuffers
 from gradientmail.runtime.train.corrections import Correction
 from gradientmail.serialization import Floats
 
@@ -26,7 +26,7 @@ class Draft:
     anchor: Replica
     weights: Floats
     complete: Callable[[], None] | None
-    buffers: Buffers
+    buffers: ChangedBuffers
     steps: int
     samples: int
     loss: Callable[[], float] | None

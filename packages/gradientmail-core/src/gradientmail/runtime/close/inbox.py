@@ -2,17 +2,17 @@
 
 from collections import Counter
 
-import numpy as np
-
 from gradientmail import plugins
 from gradientmail.errors import CorruptObjectError
 from gradientmail.limits import MAX_LEARNERS
 from gradientmail.protocol import keys
+from gradientmail.protocol.buffers import BufferIndex
 from gradientmail.protocol.concurrency import each
 from gradientmail.protocol.payload import PartReader
 from gradientmail.protocol.records import DeltaHeader, Rejection, RoundRecord
 from gradientmail.protocol.sealing import Part, parse
 from gradientmail.rounds import screening
+from gradientmail.runtime.close.buffers import SentBuffers
 from gradientmail.runtime.close.merging import Contribution
 from gradientmail.runtime.follow.log import Log
 from gradientmail.runtime.follow.presence import Presence
@@ -26,6 +26,7 @@ class Inbox:
     Attributes:
         earlier_learners: Those in the fragment's round before.
         accepted: The deltas whose first part is sound.
+        buffers: What each of those holds of the buffers.
         rejected: The others.
         seen: Every key that was listed, by the delta that it belongs to.
     """
@@ -41,6 +42,7 @@ class Inbox:
     ) -> None:
         self.earlier_learners = {e.learner for e in earlier.participants} if earlier else set()
         self.accepted: dict[keys.DeltaKey, Contribution] = {}
+        self.buffers: dict[keys.DeltaKey, SentBuffers] = {}
         self.rejected: dict[keys.DeltaKey, Rejection] = {}
         self.seen: dict[str, keys.DeltaKey] = {}
         self._run = member.run
@@ -124,19 +126,17 @@ class Inbox:
         try:
             header = own.header if own and own.key == key else parse(name, first.note, DeltaHeader)
             opened = PartReader(name, header.codec, first)
-            buffers = opened.buffers(layout)
+            buffers = BufferIndex(layout, key.stem, first)
         except CorruptObjectError as error:
             return self.reject(key, str(error), damaged=False)
         if len(header.norms) != len(layout.pieces) or not self._codec_fits(header):
             return self.reject(key, "its header does not fit the run", damaged=False)
-        for buffer, values in buffers.items():
-            if not np.isfinite(values).all():
-                return self.reject(key, f"{buffer} is not finite", damaged=False)
         basis = header.basis
         if basis is None:
             # Without word from the learner, assume that it was up to date when it sent this.
             basis = self._run.version_at(layout.index, key.round - 1)
-        self.accepted[key] = Contribution(key, header, size, opened, buffers, reader, basis)
+        self.accepted[key] = Contribution(key, header, size, opened, reader, basis)
+        self.buffers[key] = SentBuffers(buffers, part)
         return None
 
     def _codec_fits(self, header: DeltaHeader) -> bool:

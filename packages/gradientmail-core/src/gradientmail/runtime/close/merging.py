@@ -14,10 +14,10 @@ from gradientmail.errors import CorruptObjectError
 from gradientmail.protocol import keys
 from gradientmail.protocol.concurrency import abandon, each, on_worker
 from gradientmail.protocol.layout import Piece, Segment
-from gradientmail.protocol.payload import Buffers, PartReader
+from gradientmail.protocol.payload import PartReader
 from gradientmail.protocol.records import DeltaHeader
 from gradientmail.protocol.replica import Replica
-from gradientmail.serialization import FLOAT_DTYPES, Floats
+from gradientmail.serialization import Floats
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,7 +32,6 @@ class Contribution:
     header: DeltaHeader
     size: int
     first: PartReader
-    buffers: Buffers
     part: Callable[[int], Awaitable[PartReader]]
     basis: int = 0
 
@@ -92,24 +91,6 @@ class Merger:
                 # merged array is freed at once.
                 del ahead
         return self._merged
-
-    def buffers(self) -> Buffers:
-        """The weighted mean of each float buffer, and the maximum of the others."""
-        merged = {}
-        for name, spec in self._layout.buffers.items():
-            holders = zip(self._contributions, self._shares, strict=True)
-            held = [
-                (holder.buffers[name], share) for holder, share in holders if name in holder.buffers
-            ]
-            if not held:
-                continue
-            values = np.stack([array for array, _ in held])
-            if spec.dtype in FLOAT_DTYPES:
-                mean = np.average(values.astype(np.float64), 0, [share for _, share in held])
-                merged[name] = np.asarray(mean, values.dtype)
-            else:
-                merged[name] = np.asarray(values.max(axis=0))
-        return merged
 
     async def _fetch(self, index: int) -> list[PartReader]:
         async def fetch(contribution: Contribution) -> PartReader:

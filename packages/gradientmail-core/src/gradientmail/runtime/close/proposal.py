@@ -15,6 +15,7 @@ from gradientmail.backends import Backend, NumpyBackend
 from gradientmail.codecs.base import blocks, norm
 from gradientmail.errors import CorruptObjectError, DivergedError
 from gradientmail.protocol import keys
+from gradientmail.protocol.buffers import Buffers
 from gradientmail.protocol.concurrency import on_worker, together
 from gradientmail.protocol.payload import PartReader, Payload
 from gradientmail.protocol.records import Participant, RoundRecord, Steering, Update
@@ -23,6 +24,7 @@ from gradientmail.protocol.run import Run
 from gradientmail.protocol.state import RunState
 from gradientmail.rounds import screening
 from gradientmail.runtime.close.ages import Past
+from gradientmail.runtime.close.buffers import merge_buffers
 from gradientmail.runtime.close.inbox import Inbox
 from gradientmail.runtime.close.merging import Contribution, Merger, UnusableError
 from gradientmail.runtime.member import Member
@@ -75,8 +77,9 @@ async def propose(
         plan = plan_round(work, algorithm, coming, record.scale, inbox.earlier_learners)
         try:
             async with room.for_merging():
+                buffers = await merge_buffers(replica, deltas, inbox.buffers, work, plan)
                 update, payload = await _merge(
-                    member.backend, algorithm.merger, plan, replica, deltas, exact, stem
+                    member.backend, algorithm.merger, plan, replica, deltas, exact, buffers, stem
                 )
         except UnusableError as error:
             inbox.reject(error.contribution.key, error.reason, error.damaged)
@@ -167,6 +170,7 @@ async def _merge(
     replica: Replica,
     deltas: Sequence[Contribution],
     exact: dict[keys.DeltaKey, Floats],
+    buffers: Buffers,
     stem: str,
 ) -> tuple[Update, Payload]:
     """Carry out a plan, up to the encoded update."""
@@ -177,7 +181,7 @@ async def _merge(
     def encode() -> tuple[float, Payload]:
         if not math.isfinite(length := norm(backend, blocks(backend, merged))):
             raise DivergedError(f"The merge {merge.name!r} gave NaN or infinity.")
-        return length, Payload.encode(backend, replica.layout, plan.codec, values, merger.buffers())
+        return length, Payload.encode(backend, replica.layout, plan.codec, values, buffers)
 
     length, payload = await on_worker(encode)
     update = Update(

@@ -15,7 +15,6 @@ from gradientmail.protocol.records import DeltaHeader, Pace
 from gradientmail.runtime.handoff import Draft
 from gradientmail.runtime.member import Member
 from gradientmail.runtime.train.corrections import difference
-from gradientmail.serialization import FLOAT_DTYPES
 
 
 @np.errstate(all="ignore")
@@ -50,7 +49,7 @@ def encode(
         values += -unsent if absolute else unsent
     norms = _checked_norms(draft)
     sent = values if draft.parting else feedback.to_send(residual, codec.feedback, values)
-    payload = work = Payload.encode(backend, layout, codec.name, sent, draft.buffers)
+    payload = work = Payload.encode(backend, layout, codec.name, sent, draft.buffers.values)
     if codec.feedback:
         work = Payload.encode(backend, layout, "fp32", values, {})
     loss = draft.loss() if draft.loss else math.nan
@@ -65,6 +64,7 @@ def encode(
         basis=draft.basis,
         taken=draft.taken,
         absolute=absolute,
+        trends=draft.buffers.trends(),
         pace=pace(),
     )
     return header, payload, work
@@ -90,11 +90,7 @@ def _checked_norms(draft: Draft) -> tuple[float, ...]:
     broken = [
         p.region.name for p, n in zip(layout.pieces, norms, strict=True) if not math.isfinite(n)
     ]
-    broken += [
-        name
-        for name, values in draft.buffers.items()
-        if layout.buffers[name].dtype in FLOAT_DTYPES and not np.isfinite(values).all()
-    ]
+    broken += draft.buffers.diverged()
     if broken:
         others = f" and {len(broken) - 1} more" if len(broken) > 1 else ""
         raise DivergedError(

@@ -2,18 +2,16 @@
 
 from collections.abc import Callable
 
-import numpy as np
-
 from gradientmail.algorithms.policy import SLIVER
-from gradientmail.protocol.payload import Buffers
 from gradientmail.protocol.replica import Replica
 from gradientmail.protocol.run import Run
 from gradientmail.runtime.follow.log import Log
 from gradientmail.runtime.handoff import Draft
+from gradientmail.runtime.train.buffers import BufferAccount
 from gradientmail.runtime.train.corrections import Correction, Settlement
 from gradientmail.runtime.train.model import Model
 from gradientmail.runtime.train.odometer import Mark
-from gradientmail.serialization import FLOAT_DTYPES, Floats
+from gradientmail.serialization import Floats
 
 
 class Account:
@@ -32,6 +30,7 @@ class Account:
         self.answered = -1
         self.recovered_at = 0
         self._model = model
+        self._buffers = BufferAccount(model, anchor)
         self._run = run
         self._log = log
         self._drafted = now
@@ -53,7 +52,7 @@ class Account:
             anchor=self.anchor,
             weights=weights,
             complete=self._model.adapter.read(layout.views(weights)),
-            buffers=self._model.buffers(layout, unless=self.anchor.buffers),
+            buffers=self._buffers.draft(self.anchor),
             steps=now.steps - self.since.steps,
             samples=now.samples - self.since.samples,
             loss=loss,
@@ -72,7 +71,7 @@ class Account:
         replaces = correction.keep == 0
         if (shift := correction.shift(self._model.specs)) is not None:
             self._model.adapter.write(target.layout.views(shift), correction.keep)
-        self._model.assign(target.buffers if replaces else self._changed_buffers(target))
+        self._buffers.apply(self.anchor, target, correction.settlement)
         self.anchor = target
         self._versions[now.steps] = target.version
         if settlement := correction.settlement:
@@ -117,28 +116,8 @@ class Account:
     def _version_after(self, steps: int) -> int:
         return self._versions[max(count for count in self._versions if count <= steps)]
 
-    def _changed_buffers(self, target: Replica) -> Buffers:
-        changed = {
-            name: values
-            for name, values in target.buffers.items()
-            if not _same(values, self.anchor.buffers[name])
-        }
-        counters = {
-            name for name in changed if target.layout.buffers[name].dtype not in FLOAT_DTYPES
-        }
-        if counters:
-            # A counter keeps what it has counted since the delta was sent.
-            for name, local in self._model.buffers(target.layout).items():
-                if name in counters:
-                    changed[name] = np.asarray(np.maximum(local, changed[name]))
-        return changed
-
 
 def overwrite(model: Model, replica: Replica) -> None:
     """Copy a version into the model. Arithmetic would miss the exact bytes, and keep a NaN."""
     model.adapter.write(replica.layout.views(replica.weights))
     model.assign(replica.buffers)
-
-
-def _same(left: np.ndarray, right: np.ndarray) -> bool:
-    return left is right or left.tobytes() == right.tobytes()

@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 from gradientmail.adapters import Adapter
 from gradientmail.errors import ConfigurationError, MismatchError
 from gradientmail.protocol.blueprints import Blueprint
+from gradientmail.protocol.buffers import Buffers
 from gradientmail.protocol.layout import Layout
 from gradientmail.protocol.manifest import Manifest
-from gradientmail.protocol.payload import Buffers
 from gradientmail.protocol.sealing import raw_bytes
 from gradientmail.serialization import DTYPES, FLOAT_DTYPES, Floats, ParameterSpec, TensorBytes
 
@@ -42,14 +42,19 @@ class Model:
             complete()
         return weights
 
-    def buffers(self, layout: Layout, unless: Buffers | None = None) -> Buffers:
-        """A fragment's buffers in their stored dtypes, without those that equal ``unless``."""
-        names = [name for name in layout.buffers if name in self.specs]
-        found = {}
-        for name, tensor in self.adapter.snapshot(names).items() if names else ():
-            if unless is None or tensor != self._as_held(name, unless[name]):
-                found[name] = tensor.to_numpy().astype(DTYPES[layout.buffers[name].dtype])
-        return found
+    def buffers(self, layout: Layout, names: Iterable[str] | None = None) -> Buffers:
+        """A fragment's buffers, or some of them, in their stored dtypes. They are read-only."""
+        held = [name for name in (layout.buffers if names is None else names) if name in self.specs]
+        tensors = self.adapter.snapshot(held) if held else {}
+        return {
+            name: tensor.to_numpy().astype(DTYPES[layout.buffers[name].dtype], copy=False)
+            for name, tensor in tensors.items()
+        }
+
+    def rounded(self, name: str, array: NDArray[Any]) -> NDArray[Any]:
+        """The values as the model would hold them, in the dtype that they came in."""
+        held = array.astype(DTYPES[self.specs[name].dtype], copy=False)
+        return held.astype(array.dtype, copy=False)
 
     def assign(self, arrays: Mapping[str, NDArray[Any]]) -> None:
         """Overwrite whole tensors, of those that this model has."""
