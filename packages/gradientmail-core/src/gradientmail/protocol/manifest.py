@@ -84,7 +84,7 @@ class Manifest(Document, frozen=True, kw_only=True):
 
 def settings_to_store(algorithm: DiLoCo) -> dict[str, Any]:
     """The settings in a new run's manifest."""
-    return {**algorithm.to_dict(), REQUIRES: [STEERING]}
+    return {**algorithm.to_dict(), REQUIRES: [STEERING, BUFFERS]}
 
 
 def stored_algorithm(stored: Mapping[str, Any]) -> DiLoCo:

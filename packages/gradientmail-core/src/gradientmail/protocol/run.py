@@ -9,6 +9,7 @@ from gradientmail.errors import CorruptObjectError, MissingObjectError, RunNotFo
 from gradientmail.limits import MAX_MANIFEST_BYTES, MAX_NOTE_BYTES, MAX_RECORD_BYTES, MAX_SLOTS
 from gradientmail.mailbox import Data
 from gradientmail.protocol import keys
+from gradientmail.protocol.buffers import BufferIndex
 from gradientmail.protocol.concurrency import each
 from gradientmail.protocol.layout import Layout, layouts
 from gradientmail.protocol.manifest import Manifest, read_manifest
@@ -161,13 +162,15 @@ class Run:
             # This takes a millisecond or two. On workers, each one's heap would keep the bytes.
             await self.mailbox.put(key, pack(key, parts[index]))
 
-        await each(put, range(1, len(parts)), _width(max(part.size for part in parts)))
+        # A part is empty if its buffers have not changed, and nobody asks for it then.
+        later = [index for index in range(1, len(parts)) if parts[index].arrays]
+        await each(put, later, _width(max(part.size for part in parts)))
         await put(0)
 
     async def part(self, stem: str, layout: Layout, index: int, arrays: int = 1) -> Part:
         """One part of a payload, which holds at most ``arrays`` values an element."""
         key, limit = keys.part(stem, index), layout.part_limit(index, arrays)
-        data = await self.mailbox.get(key, limit, expected=layout.part_limit(index) // 4)
+        data = await self.mailbox.get(key, limit, expected=layout.usual_bytes(index))
         if data is None:
             raise MissingObjectError(key)
         return unpack(key, data)
@@ -176,6 +179,10 @@ class Run:
         """A round's update."""
         indices, width = range(len(layout.parts)), _width(update.size // len(layout.parts))
         parts = await each(lambda index: self.part(update.stem, layout, index), indices, width)
+        wanted = BufferIndex(layout, update.stem, parts[0]).parts
+        fetched = await each(lambda index: self.part(update.stem, layout, index), wanted, 2)
+        stored = dict(zip(wanted, fetched, strict=True))
+        parts += [stored.get(index, Part({})) for index in layout.buffer_parts]
         return Payload(layout, update.codec, parts, update.stem)
 
     async def keyframe(self, theta: Version) -> Replica:
@@ -189,7 +196,7 @@ class Run:
         first = await self.part(theta.key, layout, 0, 1 + MAX_SLOTS)
         reader = await asyncio.to_thread(KeyframeReader, layout, theta, first)
         del first
-        await each(add, range(1, len(layout.parts)), 2)
+        await each(add, reader.later_parts, 2)
         return await asyncio.to_thread(reader.finish)
 
     def _checked(self, round: int, data: Data) -> StoredRecord:

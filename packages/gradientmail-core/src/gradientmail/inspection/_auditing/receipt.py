@@ -58,7 +58,7 @@ class Fingerprint:
         for name, values in self._assembler.tensors(replica):
             spec = self._specs[name]
             array = values.astype(DTYPES[spec.dtype], copy=False)
-            found = tensor_hash(spec.dtype, spec.shape, [raw_bytes(array)])
+            found = tensor_hash(spec.dtype, array.shape, [raw_bytes(array)])
             for alias in (name, *spec.aliases):
                 self.hashes[alias] = found
                 yield alias, array

@@ -96,7 +96,9 @@ class Replay(History):
                 absent.setdefault(record.version, []).append(key)
             return None
         if stem and replica is None:
-            parts = self._run.layouts[record.fragment].keys(stem)
+            layout = self._run.layouts[record.fragment]
+            # The parts of buffers are stored only if those changed.
+            parts = layout.keys(stem)[: len(layout.parts)]
             gone = [key for key in parts if key not in self._listed]
             absent.setdefault(record.version, []).extend(gone)
         if replica is None:

@@ -122,7 +122,7 @@ async def _check_the_rest(
     limit = max(
         layout.part_limit(index, 1 + MAX_SLOTS)
         for layout in run.layouts
-        for index in range(len(layout.parts))
+        for index in range(layout.part_count)
     )
 
     async def check(key: str) -> None:
