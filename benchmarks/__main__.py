@@ -15,6 +15,7 @@ PARTS = (
     "compression",
     "footprint",
     "recovery",
+    "bill",
     "rivals",
     "simulated",
 )

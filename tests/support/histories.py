@@ -11,7 +11,7 @@ from gradientmail.protocol import keys
 from gradientmail.protocol.records import Lease, Pace, Participant, RoundRecord, Update
 from gradientmail.protocol.sealing import seal
 
-from .runs import join, train
+from .runs import join, records, train
 
 SWEEPING = gm.Retention(seconds=0, keyframe_every=3)
 
@@ -88,6 +88,7 @@ def lease(mailbox, learner, state="training", closes=True, seconds=5, **fields):
     """Post the lease of a node that has been there for 1,000 beats."""
     key = str(keys.LeaseKey(learner, 1, 0, state, closes, int(seconds * 1000)))
     fields = {"beat": 1000, "steps": 100, "pace": Pace(step=0.1), "time": time.time(), **fields}
-    posted = Lease(learner=learner, incarnation=1, state=state, framework="mlx", head=0, **fields)
+    fields.setdefault("head", len(records(mailbox)) - 1)
+    posted = Lease(learner=learner, incarnation=1, state=state, framework="mlx", **fields)
     put(mailbox, key, seal(key, posted)[1])
     return key

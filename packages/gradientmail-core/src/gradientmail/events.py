@@ -142,6 +142,20 @@ class DamageFound(Event):
 
 
 @dataclass(frozen=True)
+class DamageMended(Event):
+    """The newest model could not have been loaded, and this node has stored what it lacked."""
+
+    key: str
+    problem: str
+    level = logging.WARNING
+    _sentence = (
+        "The stored object {key!r} {problem}. This node has made the newest model loadable again,"
+        " but checkpoints and older records may be lost. Remove any rule that expires the run's"
+        " objects, and run `gradientmail verify`."
+    )
+
+
+@dataclass(frozen=True)
 class FragmentReset(Event):
     """No node could rebuild a fragment's newest version, so it went back to an older one."""
 

@@ -163,3 +163,23 @@ def test_the_speed_is_that_of_all_learners_together(tmp_path):
         return {"participants": (entry("a"), entry("b")), "samples": 160 * (round + 1)}
 
     assert inspection.status(scripted(tmp_path, 20, script)).samples_per_second == 160
+
+
+def test_a_crash_that_the_run_has_long_outlived_is_no_longer_reported():
+    mailbox = steady("live")
+    lease(mailbox, "live")
+    lease(mailbox, "crashed long ago", time=1.0, head=3)
+    lease(mailbox, "just crashed", time=time.time() - 20, head=98)
+
+    states = {name: one.state for name, one in learners(mailbox).items()}
+    assert states == {"live": "training", "just crashed": "silent"}
+
+
+def test_a_node_that_crashes_again_and_again_does_not_fill_the_status():
+    mailbox = steady("worked")
+    lease(mailbox, "worked", time=1.0)
+    for attempt in range(20):
+        lease(mailbox, f"attempt-{attempt}", time=100.0 + attempt)
+
+    assert list(learners(mailbox)) == ["attempt-17", "attempt-18", "attempt-19", "worked"]
+    assert len(inspection.status(mailbox).warnings) == 4

@@ -76,7 +76,8 @@ class ObjectStoreMailbox(BlockingMailbox):
     def get_sync(self, key: str, limit: int | None = None) -> memoryview | None:
         def get() -> memoryview | None:
             try:
-                result = obstore.get(self._store, key)
+                # With a limit of 0, the caller only asks whether the object is there.
+                result = obstore.get(self._store, key, options={"head": limit == 0})
             except FileNotFoundError as error:
                 if is_missing_key(error):
                     return None

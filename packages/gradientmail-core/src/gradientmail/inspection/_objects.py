@@ -17,6 +17,7 @@ Kind: TypeAlias = Literal[
     "delta",
     "marker",
     "lease",
+    "bell",
     "claim",
     "order",
     "metrics",
@@ -46,6 +47,8 @@ def kind_of(run: Run, key: str) -> Kind | None:
         return "optimizer"
     if keys.LeaseKey.parse(key):
         return "lease"
+    if key == keys.BELL:
+        return "bell"
     if keys.RequestKey.parse(key) or keys.parse_pin(key):
         return "sign"
     if (number := keys.ordinal(key)) is None:

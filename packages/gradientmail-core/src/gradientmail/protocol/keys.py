@@ -6,6 +6,7 @@ from typing import Literal, Self, TypeAlias, cast
 
 MANIFEST = "manifest.json"
 BOARD = "board/"
+BELL = "board/bell"
 DEPARTURES = "left/"
 METRICS = "metrics/"
 ORDERS = "orders/"
@@ -197,7 +198,8 @@ class SaveKey:
 class LeaseKey:
     """A node's lease. It moves to a new key, a higher ``revision``, when its state changes.
 
-    It also moves at the learner's first step. Until then its revision is odd.
+    It also moves at the learner's first step. Until then its revision is odd. With a ``stretch``
+    above 1 it rests: it lasts so many times its ``milliseconds``, unless the bell rings.
     """
 
     learner: str
@@ -206,6 +208,22 @@ class LeaseKey:
     state: State
     closes: bool
     milliseconds: int
+    stretch: int = 1
+
+    @property
+    def rests(self) -> bool:
+        """Whether its holder renews it seldom, and listens for the bell."""
+        return self.stretch > 1
+
+    @property
+    def plain_seconds(self) -> float:
+        """For how long it lasts once the bell has rung."""
+        return max(self.milliseconds, 1) / 1000
+
+    @property
+    def seconds(self) -> float:
+        """For how long it lasts otherwise."""
+        return self.plain_seconds * self.stretch
 
     @property
     def has_stepped(self) -> bool:
@@ -213,9 +231,10 @@ class LeaseKey:
         return self.revision % 2 == 0 and self.state in ("training", "leaving")
 
     def __str__(self) -> str:
+        length = f"{self.milliseconds}x{self.stretch}" if self.rests else self.milliseconds
         return (
             f"{BOARD}lease.{escape(self.learner)}.{self.incarnation}.{self.revision}"
-            f".{self.state}.{'closer' if self.closes else 'bare'}.{self.milliseconds}.json"
+            f".{self.state}.{'closer' if self.closes else 'bare'}.{length}.json"
         )
 
     @classmethod
@@ -223,13 +242,14 @@ class LeaseKey:
         """The lease that ``key`` names, if it names one."""
         match = re.fullmatch(
             rf"{BOARD}lease\.{_ID}\.{_NUMBER}\.{_NUMBER}\.(training|idle|leaving|serving)"
-            rf"\.(closer|bare)\.{_NUMBER}\.json",
+            rf"\.(closer|bare)\.{_NUMBER}(?:x([1-9][0-9]?))?\.json",
             key,
         )
         if match is None:
             return None
         state, closes = cast(State, match[4]), match[5] == "closer"
-        return cls(unescape(match[1]), int(match[2]), int(match[3]), state, closes, int(match[6]))
+        length = (int(match[6]), int(match[7] or 1))
+        return cls(unescape(match[1]), int(match[2]), int(match[3]), state, closes, *length)
 
 
 @dataclass(frozen=True, order=True)

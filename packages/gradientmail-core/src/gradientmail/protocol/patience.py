@@ -6,7 +6,7 @@ from collections.abc import Callable, Coroutine, Sequence
 from typing import Any, TypeVar
 
 from gradientmail.clock import Clock
-from gradientmail.errors import MailboxUnavailableError
+from gradientmail.errors import MailboxError, MailboxUnavailableError
 from gradientmail.events import Event, StoreRecovered, StoreUnavailable
 from gradientmail.mailbox import Data, Entry, Mailbox
 from gradientmail.protocol.concurrency import abandon
@@ -58,6 +58,16 @@ class PatientMailbox(Mailbox):
     async def delete(self, keys: Sequence[str]) -> None:
         if keys:
             await self._ask(functools.partial(self._inner.delete, keys), 100 * len(keys))
+
+    async def discard(self, keys: Sequence[str]) -> bool:
+        """Delete objects that do no harm if they stay. False if these credentials may not."""
+        try:
+            await self.delete(keys)
+        except MailboxUnavailableError:
+            raise
+        except MailboxError:
+            return False
+        return True
 
     async def list(self, prefix: str = "", limit: int | None = None) -> Sequence[Entry]:
         return await self._ask(functools.partial(self._inner.list, prefix, limit))

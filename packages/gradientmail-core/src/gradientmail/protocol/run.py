@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import secrets
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Self, TypeVar
 
@@ -12,7 +13,7 @@ from gradientmail.protocol import keys
 from gradientmail.protocol.buffers import BufferIndex
 from gradientmail.protocol.concurrency import each
 from gradientmail.protocol.layout import Layout, layouts
-from gradientmail.protocol.manifest import Manifest, read_manifest
+from gradientmail.protocol.manifest import Manifest, read_manifest, steerable
 from gradientmail.protocol.patience import PatientMailbox
 from gradientmail.protocol.payload import Payload
 from gradientmail.protocol.records import Lease, RoundRecord, StoredRecord, Update, Version
@@ -110,9 +111,9 @@ class Run:
         return await self.holds(keys.record(round))
 
     async def holds(self, key: str) -> bool:
-        """Whether the store holds a document, sound or not."""
+        """Whether the store holds an object, sound or not. It is not downloaded."""
         try:
-            return await self.mailbox.get(key, MAX_RECORD_BYTES) is not None
+            return await self.mailbox.get(key, limit=0) is not None
         except CorruptObjectError:
             return True
 
@@ -139,6 +140,22 @@ class Run:
         with contextlib.suppress(CorruptObjectError):
             return await self.note(str(key), Lease)
         return None
+
+    async def ring(self) -> None:
+        """Have the nodes whose leases rest renew them, and list the board."""
+        await self.mailbox.put(keys.BELL, secrets.token_hex(8).encode())
+
+    async def bell(self) -> bytes:
+        """Something that changes with each ``ring``."""
+        with contextlib.suppress(CorruptObjectError):
+            return bytes(await self.mailbox.get(keys.BELL, MAX_NOTE_BYTES) or b"")
+        return b""
+
+    async def ask(self, request: keys.RequestKey) -> None:
+        """Post a request for a repair, where every node will soon see it."""
+        await self.mailbox.put(str(request), b"")
+        if steerable(self.manifest):
+            await self.ring()
 
     async def keyframes(self, fragment: int | None = None) -> list[Version]:
         """The keyframes whose upload finished, newest first. They are not checked."""

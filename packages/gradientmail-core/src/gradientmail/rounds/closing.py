@@ -95,8 +95,12 @@ def _median(values: Iterable[float]) -> float:
     return statistics.median_low([value for value in values if value] or [0.0])
 
 
-def rank(round: int, roster: Roster, standings: Standings) -> list[str]:
-    """The candidates for closer, best first. Equals take turns from round to round."""
+def rank(round: int, roster: Roster, standings: Standings, besides: str | None = None) -> list[str]:
+    """The candidates for closer, best first. Equals take turns from round to round.
+
+    With ``besides``, they are that closer's stand-ins, in an order on which nodes agree whether or
+    not they know that it has died.
+    """
 
     def tier(name: str) -> int:
         state = roster.members[name].state
@@ -106,7 +110,8 @@ def rank(round: int, roster: Roster, standings: Standings) -> list[str]:
 
     tiers: list[list[str]] = [[], [], [], []]
     for name in sorted(name for name, lease in roster.members.items() if lease.closes):
-        tiers[tier(name)].append(name)
+        if name != besides:
+            tiers[tier(name)].append(name)
     return [names[(round + turn) % len(names)] for names in tiers for turn in range(len(names))]
 
 

@@ -92,6 +92,15 @@ class Pacing:
         """The wait before the next look for a marker, ``elapsed`` after the last round opened."""
         return self._poll_interval or timing.poll_delay(elapsed, self._gap.value)
 
+    def at_most_poll_interval(self, seconds: float) -> float:
+        """A wait between two looks, shortened if the user has asked for more of them."""
+        return min(seconds, self._poll_interval or seconds)
+
+    def deltas_due(self) -> float:
+        """The time from a round's opening until the punctual learners' deltas are all stored."""
+        noticing = timing.poll_delay(self._gap.value, self._gap.value)
+        return self.at_most_poll_interval(self.standings.typical.lag + noticing)
+
     def delta_poll_delay(self, open_for: float) -> float:
         """The wait before a closer's next look for deltas."""
         return self._poll_interval or timing.poll_delay(open_for, self.standings.typical.lag)

@@ -1,4 +1,8 @@
-"""Who is in the run, from successive listings of the leases."""
+"""Who is in the run, from successive listings of the leases.
+
+A *resting* lease is renewed seldom, because its holder listens for the bell instead. It is judged
+by its stretched length until this node has summoned it, and by its plain length from then on.
+"""
 
 import math
 from collections.abc import Mapping
@@ -8,7 +12,7 @@ from gradientmail.protocol.keys import LeaseKey
 
 # Of a lease's length: how often it is renewed, and the most silence one listing can witness.
 RENEWAL = 0.4
-_WITNESSED = 0.6
+WITNESSED = 0.6
 # After so many lease lengths of silence, a lease is deleted.
 ABANDONED = 3
 # For how many lease lengths a node waits to have a damaged object restored.
@@ -18,8 +22,10 @@ REPAIR_LEASES = 3
 @dataclass
 class _Watch:
     tag: str
+    # In lengths of the lease.
     silence: float = 0.0
     renewed: bool = False
+    summoned_at: float | None = None
 
 
 class Roster:
@@ -45,10 +51,37 @@ class Roster:
                 self._watches[key] = _Watch(tag, renewed=True)
             else:
                 watch = self._watches[key] = before[key]
-                watch.silence += min(at - self.listed_at, _WITNESSED * key.milliseconds / 1000)
+                watch.silence += min(self._lengths_passed(key, at), WITNESSED)
         newest = {key.learner: key for key in self._watches}
         self.members = {name: key for name, key in newest.items() if self._overdue(key) < 1}
         self.listed_at = at
+
+    def resting(self) -> dict[LeaseKey, str]:
+        """The resting leases, with their tags."""
+        return {key: watch.tag for key, watch in self._watches.items() if key.rests}
+
+    def summon(self, leases: Mapping[LeaseKey, str], at: float, head_start: float) -> None:
+        """Note that the bell rang at ``at``, so each of these leases is owed a renewal.
+
+        Args:
+            leases: What ``resting`` gave before the bell rang.
+            head_start: The share of its plain length that each is taken to have used up.
+        """
+        for key, tag in leases.items():
+            watch = self._watches.get(key)
+            if watch is None or watch.tag != tag or watch.summoned_at is not None:
+                continue
+            watch.summoned_at = at
+            if watch.silence <= WITNESSED:
+                watch.silence = head_start
+
+    def unanswered(self) -> set[str]:
+        """The members that were summoned, and have not renewed their leases since."""
+        return {name for name, key in self.members.items() if self._summoned(key)}
+
+    def at_rest(self) -> bool:
+        """Whether every lease rests, and none is waited for. Any news then comes with the bell."""
+        return all(key.rests and not self._summoned(key) for key in self._watches)
 
     def training(self) -> set[str]:
         """The live learners: their leases are fresh, and they make progress."""
@@ -82,14 +115,12 @@ class Roster:
         return {
             name
             for name, key in self.members.items()
-            if key.has_stepped
-            and not self.quiet(name)
-            and (not self._watches[key].renewed or self._overdue(key) > RENEWAL)
+            if key.has_stepped and not self.quiet(name) and self._renewal_is_awaited(key)
         }
 
     def quiet(self, learner: str) -> bool:
         """Whether a member has missed a renewal."""
-        return self._overdue(self.members[learner]) > _WITNESSED
+        return self._overdue(self.members[learner]) > WITNESSED
 
     def superseded(self, learner: str, incarnation: int) -> bool:
         """Whether a later process holds a lease under this id."""
@@ -99,5 +130,17 @@ class Roster:
         """Leases that ran out long ago, and may be deleted."""
         return [key for key in self._watches if self._overdue(key) >= ABANDONED]
 
+    def _renewal_is_awaited(self, key: LeaseKey) -> bool:
+        return not self._watches[key].renewed or self._summoned(key) or self._overdue(key) > RENEWAL
+
+    def _summoned(self, key: LeaseKey) -> bool:
+        return self._watches[key].summoned_at is not None
+
+    def _lengths_passed(self, key: LeaseKey, at: float) -> float:
+        summoned_at = self._watches[key].summoned_at
+        if summoned_at is None:
+            return (at - self.listed_at) / key.seconds
+        return max(at - max(self.listed_at, summoned_at), 0.0) / key.plain_seconds
+
     def _overdue(self, key: LeaseKey) -> float:
-        return self._watches[key].silence * 1000 / max(key.milliseconds, 1)
+        return self._watches[key].silence

@@ -6,6 +6,9 @@ from collections import deque
 
 LONGEST_POLL = 4.0
 _SHORTEST_POLL = 0.005
+# A resting lease lasts for about so many rounds, and at most so many times its plain length.
+_RESTING_ROUNDS = 20
+_LONGEST_STRETCH = 16
 
 
 class Recent:
@@ -19,6 +22,39 @@ class Recent:
         """Take in one more measurement."""
         self._samples.append(sample)
         self.value = statistics.median_low(self._samples)
+
+
+class Usual:
+    """What three in four of the recent measurements stay within. Zero at first."""
+
+    def __init__(self) -> None:
+        self.value = 0.0
+        self._samples: deque[float] = deque(maxlen=16)
+
+    def add(self, sample: float) -> None:
+        """Take in one more measurement."""
+        self._samples.append(sample)
+        self.value = sorted(self._samples)[3 * (len(self._samples) - 1) // 4]
+
+
+def lease_stretch(lease: float, gap: float, quiet: float = 0.0) -> int:
+    """How many times its plain length a lease lasts. It is a power of two, so it seldom changes.
+
+    Args:
+        lease: The plain length, in seconds.
+        gap: Seconds between rounds.
+        quiet: Seconds since the last commit.
+    """
+    wanted = min(max(_RESTING_ROUNDS * gap, quiet) / lease, _LONGEST_STRETCH)
+    return 1 << int(math.log2(max(wanted, 1)))
+
+
+def late_after(usual: float, gap: float, lease: float) -> float:
+    """The seconds after which a round is late enough to ask who is still alive.
+
+    The answer takes most of a ``lease``, and should be in before the round after is due.
+    """
+    return 1.1 * usual + max(lease / 10, (gap - lease) / 4)
 
 
 def poll_delay(elapsed: float, expected: float) -> float:

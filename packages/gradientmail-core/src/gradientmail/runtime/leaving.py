@@ -5,7 +5,8 @@
 2. The training thread sends each fragment that has work left as a parting delta.
 3. The background opens a round for each, which nobody follows, and closes it without a quorum.
 4. In a run that is finished, it waits for the last work of the others, so that all end alike.
-5. The model takes the newest commit, and the node drops its lease.
+5. It checks that the store can give the run back, and restores what is missing.
+6. The model takes the newest commit, and the node drops its lease.
 
 What a round makes of parting deltas is decided in ``algorithms.policy``.
 """
@@ -16,6 +17,7 @@ from typing import Any
 
 from gradientmail.errors import StalledError
 from gradientmail.events import Left
+from gradientmail.protocol.concurrency import together
 from gradientmail.rounds.advice import UPLOADS
 from gradientmail.runtime.node import Node
 from gradientmail.runtime.send.deltas import State
@@ -172,11 +174,11 @@ class _PartingRounds:
 
     async def begin(self) -> None:
         node = self._node
-        await node.presence.refresh(self._member.clock.now())
+        await together(node.presence.summon(), node.custodian.look())
         if self._owed:
             await node.presence.call_the_roll()
         await self._catch_up()
-        node.presence.announce_leaving()
+        node.lease.announce_leaving()
         # A leaver closes round upon round, which would pile up their arrays.
         node.room.economize()
         node.tasks.spawn(self._open_rounds())
@@ -188,6 +190,7 @@ class _PartingRounds:
         await self._catch_up()
         for damage in self._node.replicas.lost.values():
             raise damage
+        await self._node.custodian.take_stock()
 
     async def _catch_up(self) -> None:
         await self._node.log.catch_up()

@@ -13,7 +13,7 @@ from gradientmail.events import Event
 from gradientmail.mailbox import Mailbox
 from gradientmail.preflight import Preflight
 from gradientmail.protocol.manifest import PART_SIZE
-from gradientmail.protocol.records import Steering
+from gradientmail.protocol.records import Claim, Steering
 from gradientmail.protocol.run import Run
 from gradientmail.runtime.train.corrections import Specs
 from gradientmail.settings import Budget, Options
@@ -60,6 +60,7 @@ class Member:
 
     Attributes:
         incarnation: Tells this process from earlier ones under the same id.
+        claim: What it stored to get that number.
         framework: That of its model.
         specs: Its model's tensors. None on a node that only closes rounds.
         backend: Runs the codecs and merges.
@@ -69,6 +70,7 @@ class Member:
     run: Run
     learner: str
     incarnation: int
+    claim: Claim
     framework: str
     specs: Specs | None
     options: Options

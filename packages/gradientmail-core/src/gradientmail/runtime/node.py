@@ -7,7 +7,10 @@ from gradientmail.protocol.replica import Replica
 from gradientmail.rounds.pacing import Pacing
 from gradientmail.rounds.roster import Roster
 from gradientmail.runtime.close.closer import Closer
+from gradientmail.runtime.follow.bell import Bell
+from gradientmail.runtime.follow.custody import Custodian
 from gradientmail.runtime.follow.keeper import Keeper
+from gradientmail.runtime.follow.lease import LeaseHolder
 from gradientmail.runtime.follow.log import Log
 from gradientmail.runtime.follow.openings import Openings
 from gradientmail.runtime.follow.polling import RecordPoller
@@ -43,7 +46,9 @@ class Node:
             poll_interval,
         )
         self.openings = openings = Openings(member, tasks, pacing, roster, log)
-        self.presence = presence = Presence(member, tasks, pacing, roster, log, openings, odometer)
+        self.lease = lease = LeaseHolder(member, tasks, pacing, log, odometer)
+        self.presence = presence = Presence(member, tasks, roster, log, openings, lease)
+        self._bell = Bell(member, tasks, pacing, log, openings, lease, presence)
         self.outbox = outbox = Outbox(
             member, tasks, pacing, roster, log, openings, deltas, handoff, odometer
         )
@@ -52,7 +57,9 @@ class Node:
         )
         self._poller = RecordPoller(member, tasks, pacing, log, openings, presence)
         self._keeper = keeper = Keeper(run, tasks, log, presence, replicas.held)
+        self.custodian = Custodian(member, tasks, log, lease, replicas.held)
         self.closer = Closer(member, tasks, pacing, log, presence, deltas, replicas, keeper, room)
+        log.on_news(self._bell.saw_news)
         log.on_news(openings.saw_news)
         log.on_record(openings.saw_record)
         log.on_record(pacing.saw_record)
@@ -77,7 +84,7 @@ class Node:
 
         Keyframes and sweeps then finish first.
         """
-        await self.presence.stop(tidy)
+        await self.lease.stop(tidy)
         await self.tasks.until(
             lambda: not tidy or self.tasks.error or (self._keeper.idle and self.closer.idle)
         )
@@ -93,4 +100,6 @@ class Node:
         if self.member.specs is not None:
             await self.outbox.lay_out_blank()
         await self.presence.start()
+        self._bell.start()
         self._keeper.start()
+        self.custodian.start()

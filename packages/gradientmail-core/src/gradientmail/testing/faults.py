@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from gradientmail.clock import Clock, MonotonicClock
-from gradientmail.errors import MailboxUnavailableError
+from gradientmail.errors import CorruptObjectError, MailboxUnavailableError
 from gradientmail.mailbox import Data, Entry, Mailbox
 
 T = TypeVar("T")
@@ -79,7 +79,11 @@ class FaultyMailbox(Mailbox):
 
     async def get(self, key: str, limit: int | None = None) -> Data | None:
         await self._set_out("get", key)
-        data = await self._inner.get(key, limit)
+        try:
+            data = await self._inner.get(key, limit)
+        except CorruptObjectError:
+            await self._come_back(0)
+            raise
         await self._come_back(len(data or b""))
         return data
 

@@ -147,7 +147,9 @@ async def _check_the_rest(
         meter.advance()
 
     read = {keys.MANIFEST, *map(keys.record, replay.records), *replay.checked}
-    rest = [key for key in kinds if stem_of(key) not in read and kinds[key] != "preflight"]
+    rest = [
+        key for key in kinds if stem_of(key) not in read and kinds[key] not in ("preflight", "bell")
+    ]
     meter = Meter(on_progress, "Checking the rest", len(rest))
     await each(check, rest, 8)
 

@@ -49,7 +49,7 @@ def gc(mailbox: Location, *, dry_run: bool = False, on_progress: OnProgress = No
 
 async def _collect(location: Location, dry_run: bool, on_progress: OnProgress) -> Collection:
     run = await open_run(location)
-    doomed = await _dead_board(run)
+    doomed = await _dead_board(run, may_ring=not dry_run)
     history, head = History(run), await run.head()
     meter = Meter(on_progress, "Checking what remains", run.fragments)
     for fragment in range(run.fragments) if head >= 0 else ():
@@ -73,9 +73,11 @@ async def _collect(location: Location, dry_run: bool, on_progress: OnProgress) -
     )
 
 
-async def _dead_board(run: Run) -> list[Entry]:
+async def _dead_board(run: Run, may_ring: bool) -> list[Entry]:
     """The board, once every lease on it has been watched running out."""
-    roster, first = Roster(), None
+    roster = Roster()
+    first = None
+    rung = False
     while True:
         began, entries = time.monotonic(), await run.mailbox.list(keys.BOARD)
         leases = {key: entry.tag for entry in entries if (key := keys.LeaseKey.parse(entry.key))}
@@ -88,6 +90,11 @@ async def _dead_board(run: Run) -> list[Entry]:
         roster.observe(leases, began)
         if not roster.members:
             return list(entries)
+        if may_ring and not rung and (resting := roster.resting()):
+            # Otherwise it takes a minute or more to tell whether a resting lease has run out.
+            await run.ring()
+            roster.summon(resting, time.monotonic(), head_start=0.0)
+            rung = True
         await asyncio.sleep(min(key.milliseconds for key in leases) / 10_000 + 0.01)
 
 

@@ -8,7 +8,10 @@ from typing import Literal, TypeAlias
 
 from gradientmail.protocol import keys
 from gradientmail.protocol.records import Lease, Pace, Participant, RoundRecord, mean_loss
-from gradientmail.rounds.roster import RENEWAL
+from gradientmail.rounds.roster import ABANDONED, RENEWAL
+
+# How many silent nodes are shown that no recent record names.
+_STRANGERS = 3
 
 Evidence: TypeAlias = Literal["watching", "wall clocks"]
 State: TypeAlias = keys.State | Literal["silent", "left", "gone", "evicted"]
@@ -27,7 +30,7 @@ class Sighting:
     @property
     def uptime(self) -> float:
         """About how long the node has been in the run, by its own count of renewals."""
-        return self.lease.beat * RENEWAL * self.key.milliseconds / 1000
+        return self.lease.beat * RENEWAL * self.key.plain_seconds
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,6 +67,34 @@ class LearnerStatus:
 
 
 Work: TypeAlias = Sequence[tuple[RoundRecord, Participant]]
+
+
+def worth_showing(
+    seen: Mapping[str, Sighting], records: Sequence[RoundRecord]
+) -> dict[str, Sighting]:
+    """The leases, without those of old crashes, which stay until a node watches them run out."""
+    contributors = {entry.learner for record in records for entry in record.participants}
+    shown = {}
+    strangers = 0
+    for name, one in sorted(seen.items(), key=lambda item: item[1].silence):
+        if not one.fresh and _has_gone_on_without(one, records):
+            continue
+        if not one.fresh and name not in contributors:
+            strangers += 1
+            if strangers > _STRANGERS:
+                continue
+        shown[name] = one
+    return dict(sorted(shown.items()))
+
+
+def _has_gone_on_without(seen: Sighting, records: Sequence[RoundRecord]) -> bool:
+    """Whether the run has long been committing rounds that this node neither read nor was in."""
+    last = seen.lease.head
+    for record in records:
+        if any(entry.learner == seen.key.learner for entry in record.participants):
+            last = max(last, record.round)
+    later = [record.elapsed for record in records if record.round > last]
+    return bool(later) and later[-1] - later[0] > ABANDONED * seen.key.seconds
 
 
 def describe(

@@ -11,7 +11,12 @@ import msgspec
 
 from gradientmail.errors import CorruptObjectError
 from gradientmail.inspection._looking import advisories
-from gradientmail.inspection._looking.learners import LearnerStatus, Sighting, describe
+from gradientmail.inspection._looking.learners import (
+    LearnerStatus,
+    Sighting,
+    describe,
+    worth_showing,
+)
 from gradientmail.inspection._looking.metrics import MetricStatus, standings
 from gradientmail.inspection._looking.timeline import samples_per_second
 from gradientmail.learner.background import run_blocking
@@ -119,6 +124,7 @@ class Observer:
         run, seen = self._run, await self._leases()
         head, damage = await self._read_records()
         records = [self._records[round] for round in sorted(self._records)]
+        seen = worth_showing(seen, records)
         cycle, gap = records[-run.fragments :], advisories.round_seconds(records)
         quiet = max(time.time() - (records[-1].time if records else run.manifest.time), 0.0)
         if self._advanced_at is not None:
@@ -189,7 +195,7 @@ class Observer:
 
         async def sight(key: keys.LeaseKey) -> Sighting | None:
             lease = await self._run.lease(key)
-            tag, length = f"{key} {tags[key]}", key.milliseconds / 1000
+            tag, length = f"{key} {tags[key]}", key.seconds
             old, since, renewed = before.get(key.learner, (tag, now, False))
             if old != tag:
                 since, renewed = now, True

@@ -92,7 +92,7 @@ class Closer:
         fragment = round % fragments
         tick = self._member.options.lease_seconds / 10
         while (wait := self._wait_for_turn(round, opening)) > 0:
-            await self._tasks.until(lambda: round <= self.claimed, min(wait, tick))
+            await self._pause(round, min(wait, tick))
         self._closing.add(round)
         await self._tasks.until(
             lambda: replicas.reached(fragment, round - 1) or fragment in replicas.lost
@@ -119,6 +119,12 @@ class Closer:
             return None
         return proposal
 
+    async def _pause(self, round: int, seconds: float) -> None:
+        """Wait, unless this node claims the round, or a listing brings news of its closer."""
+        roster = self._presence.roster
+        before = roster.listed_at
+        await self._tasks.until(lambda: round <= self.claimed or roster.listed_at > before, seconds)
+
     async def _merge(
         self, blank: Proposal, replica: Replica, opening: Opening, earlier: RoundRecord | None
     ) -> Proposal:
@@ -126,7 +132,10 @@ class Closer:
         if self._room.cramped:
             await self._tasks.until(lambda: self._closing_before(round) == 0)
         inbox = Inbox(self._member, self._log, self._deltas, self._presence, round, earlier)
-        await gather(inbox, opening, self._member, self._tasks, self._pacing, self._presence)
+        unhurried = self._log.algorithm.overlap_steps is None
+        await gather(
+            inbox, opening, self._member, self._tasks, self._pacing, self._presence, unhurried
+        )
         # Each proposal holds its update until its turn in the log comes.
         await self._tasks.until(lambda: self._closing_before(round) < _AT_ONCE)
         oldest = min((delta.basis for delta in inbox.accepted.values()), default=replica.version)
@@ -154,7 +163,8 @@ class Closer:
         if named == learner or round <= self.claimed:
             return 0.0
         roster = self._presence.roster
-        gone = roster.listed_at > opening.at and named not in roster.members
+        up_to_date = roster.listed_at > opening.at or self._presence.at_rest
+        gone = up_to_date and named not in roster.members
         ahead = 0 if gone or named is None else 1
         # Nobody is late with a round while the one before it is open.
         waited = 0.0
@@ -163,8 +173,7 @@ class Closer:
         patience = self._pacing.patience()
         if ahead and waited < patience:
             return patience - waited
-        ranking = closing.rank(round, roster, self._pacing.standings)
-        others = [name for name in ranking if name != named]
+        others = closing.rank(round, roster, self._pacing.standings, besides=named)
         ahead += others.index(learner) if learner in others else len(others)
         # The queue gets faster as it goes, so that a run of silent candidates cannot stall a round.
         return math.log2(1 + ahead) * patience - waited

@@ -23,12 +23,20 @@ async def gather(
     tasks: Tasks,
     pacing: Pacing,
     presence: Presence,
+    unhurried: bool,
 ) -> None:
-    """Fill the inbox: wait for the quorum, and then for the punctual learners until grace ends."""
+    """Fill the inbox: wait for the quorum, and then for the punctual learners until grace ends.
+
+    Args:
+        unhurried: Whether training goes on, however long the round takes.
+    """
     began = member.clock.now()
     deadline = math.inf
+    if unhurried and presence.at_rest and len(presence.roster.members) > 1:
+        # Listings cost money, and one at the right time usually finds every delta.
+        await tasks.until(lambda: not presence.at_rest, opening.at + pacing.deltas_due() - began)
     while True:
-        await together(inbox.look(), presence.refresh(began))
+        await together(inbox.look(), presence.glance(began))
         tally = _tally(inbox, opening.marker, member.learner, pacing, presence)
         now = member.clock.now()
         if tally.quorate(inbox.quorum):

@@ -181,19 +181,19 @@ class Log(History):
             member.emit(FragmentReset(round, record.fragment, record.reset_to))
 
     async def _insist(self, round: int) -> StoredRecord:
-        request = str(keys.RequestKey("record", round))
+        request = keys.RequestKey("record", round)
         attempt = 0
         while True:
             try:
                 return await self.stored(round)
             except CorruptObjectError as error:
                 if attempt == 10 * REPAIR_LEASES:
-                    await self._run.mailbox.delete([request])
+                    await self._run.mailbox.discard([str(request)])
                     raise
                 if attempt == 0:
                     self._member.emit(DamageFound(error.key, error.problem))
             if attempt % 10 == 0:
-                await self._run.mailbox.put(request, b"")
+                await self._run.ask(request)
             await self._clock.sleep(self._member.options.lease_seconds / 10)
             attempt += 1
 

@@ -1,27 +1,20 @@
-"""This node's lease, and its view of the others'."""
+"""This node's view of the others' leases."""
 
 import asyncio
-import contextlib
 import functools
+import math
 from collections.abc import Set
 
-from gradientmail.errors import MailboxError
 from gradientmail.events import PeerJoined, PeerLeft
 from gradientmail.protocol import keys
 from gradientmail.protocol.concurrency import each
-from gradientmail.protocol.records import Lease
-from gradientmail.protocol.sealing import seal
-from gradientmail.rounds.pacing import Pacing
-from gradientmail.rounds.roster import RENEWAL, Roster
+from gradientmail.rounds.roster import ABANDONED, WITNESSED, Roster
+from gradientmail.runtime.follow.lease import LeaseHolder
 from gradientmail.runtime.follow.log import Log
 from gradientmail.runtime.follow.openings import Openings
 from gradientmail.runtime.member import Member
 from gradientmail.runtime.tasks import Tasks
-from gradientmail.runtime.train.odometer import Odometer
 
-_IDLE_SECONDS = 60.0
-_IDLE_STEPS = 10
-_FAREWELL_SECONDS = 3.0
 # What a first step may need to show in its learner's lease, and a renewal to come or fail to.
 _ANNOUNCING_SECONDS = 0.5
 _ROLL_CALL_SECONDS = 4.0
@@ -30,90 +23,57 @@ _parse_lease = functools.lru_cache(maxsize=4096)(keys.LeaseKey.parse)
 
 
 class Presence:
-    """Renews the lease, and lists the board, where leases and requests for repairs are posted.
+    """Lists the board, where leases and requests for repairs are posted.
 
     Attributes:
         roster: Who is in the run, as of the last listing.
         requests: What other nodes are asking for, as of the last listing.
-        leaving: Whether this node is on its way out.
-        flushed: Whether it has no work left, and only waits for the others to finish too.
-        hurried: Whether a signal has left it little time for that.
+        hurried: Whether a signal has left this node little time to leave.
+        summoned_at: When it last called on the resting nodes.
     """
 
     def __init__(
         self,
         member: Member,
         tasks: Tasks,
-        pacing: Pacing,
         roster: Roster,
         log: Log,
         openings: Openings,
-        odometer: Odometer,
+        lease: LeaseHolder,
     ) -> None:
         self.roster = roster
         self.requests: list[keys.RequestKey] = []
-        self.leaving = False
         self.hurried = False
+        self.summoned_at = -math.inf
         self._member = member
         self._clock = member.clock
         self._mailbox = member.run.mailbox
         self._tasks = tasks
-        self._pacing = pacing
         self._log = log
         self._openings = openings
-        self._odometer = odometer
-        self._key: keys.LeaseKey | None = None
-        self._beats = 0
-        self._steps = 0
-        self._progressed_at = member.clock.now()
+        self._lease = lease
         self._listing = asyncio.Lock()
-        self._holding: asyncio.Task[None] | None = None
-        self.flushed = False
-        self._stopped = False
-        self._tidy = False
+
+    @property
+    def leaving(self) -> bool:
+        """Whether this node is on its way out."""
+        return self._lease.leaving
+
+    @property
+    def at_rest(self) -> bool:
+        """Whether the roster can be trusted without a listing, as any change rings the bell."""
+        return self._lease.rests and self.roster.at_rest()
 
     async def start(self) -> None:
-        """Take the lease, and keep it until ``stop`` or a failure."""
-        self._progressed_at = self._clock.now()
-        await self._renew()
-        # Not one of the node's tasks: a renewal cut short could land after the deletion.
-        self._holding = asyncio.create_task(self._hold())
-        await self.refresh(self._clock.now())
+        """Take the lease, see who is there, and go on watching."""
+        await self._lease.start(others_rest=self._others_rest)
+        await self.summon()
         self._tasks.spawn(self._watch())
-
-    def announce_leaving(self) -> None:
-        """Stop counting towards quorums. The lease says so from the next ``notify`` on."""
-        self.leaving = True
 
     def hurry(self) -> None:
         """Note that a signal has come."""
         self.hurried = True
         self._tasks.notify()
-
-    async def outlast_learners(self, exempt: Set[str], timeout: float) -> set[str]:
-        """Only close rounds, until no other learner has work to come. Returns those that have."""
-        self.flushed = True
-        self._tasks.notify()
-        began = self._clock.now()
-        while True:
-            await self.refresh(self._clock.now())
-            awaited = self.roster.unfinished() - exempt - {self._member.learner}
-            elapsed = self._clock.now() - began
-            if not awaited or elapsed >= timeout:
-                return awaited
-            await self._clock.sleep(min(0.02 + elapsed / 10, 2.0))
-
-    async def stop(self, tidy: bool) -> None:
-        """Drop the lease. If the store does not answer soon, it is left to run out.
-
-        If ``tidy``, a sign that this node closed cleanly takes its place.
-        """
-        self._tidy = tidy
-        self._stopped = True
-        self._tasks.notify()
-        if self._holding is not None:
-            await asyncio.wait([self._holding], timeout=_FAREWELL_SECONDS)
-            self._holding.cancel()
 
     async def refresh(self, since: float) -> None:
         """Make sure that the roster comes from a listing that began at ``since`` or later."""
@@ -135,11 +95,41 @@ class Presence:
             member.emit(PeerLeft(learner) if learner in before else PeerJoined(learner))
         self._tasks.notify()
 
+    async def glance(self, since: float) -> None:
+        """Like ``refresh``, but free of charge in a run that is at rest."""
+        if not self.at_rest:
+            await self.refresh(since)
+
+    async def summon(self, head_start: float = 0.0) -> None:
+        """List the board. Then have the resting nodes list it too, and show that they live.
+
+        See ``Roster.summon`` for ``head_start``.
+        """
+        self.summoned_at = self._clock.now()
+        await self.refresh(self._clock.now())
+        if resting := self._others_rest():
+            await self._member.run.ring()
+            self.roster.summon(resting, self._clock.now(), head_start)
+
+    async def outlast_learners(self, exempt: Set[str], timeout: float) -> set[str]:
+        """Only close rounds, until no other learner has work to come. Returns those that have."""
+        self._lease.announce_leaving(flushed=True)
+        self._tasks.notify()
+        began = self._clock.now()
+        while True:
+            await self._look_closely()
+            awaited = self.roster.unfinished() - exempt - {self._member.learner}
+            elapsed = self._clock.now() - began
+            if not awaited or elapsed >= timeout:
+                await self._clear_away()
+                return awaited
+            await self._clock.sleep(min(0.02 + elapsed / 10, 2.0))
+
     async def wait_for(self, learners: int, timeout: float) -> int:
         """Wait until so many learners have been in the run at once. Returns how many there are."""
         began = self._clock.now()
         while True:
-            await self.refresh(self._clock.now())
+            await self._look_closely()
             found = sum(lease.state != "serving" for lease in self.roster.members.values())
             elapsed = self._clock.now() - began
             if found >= learners or elapsed >= timeout:
@@ -175,71 +165,18 @@ class Presence:
         leases = await each(self._member.run.lease, others[:3])
         return any(lease is not None and lease.head >= round for lease in leases)
 
-    def _state(self) -> keys.State:
-        odometer = self._odometer
-        if self._member.specs is None or self.flushed:
-            return "serving"
-        if self.leaving:
-            return "leaving"
-        if odometer.steps != self._steps or odometer.waiting:
-            self._steps = odometer.steps
-            self._progressed_at = self._clock.now()
-        allowed = max(_IDLE_SECONDS, _IDLE_STEPS * odometer.step_seconds)
-        return "training" if self._clock.now() - self._progressed_at < allowed else "idle"
+    def _others_rest(self) -> dict[keys.LeaseKey, str]:
+        us = (self._member.learner, self._member.incarnation)
+        resting = self.roster.resting()
+        return {key: tag for key, tag in resting.items() if (key.learner, key.incarnation) != us}
 
-    def _first_step_is_news(self) -> bool:
-        return self._odometer.steps > 0 and self._key is not None and self._key.revision % 2 == 1
-
-    async def _renew(self) -> None:
-        member = self._member
-        state = self._state()
-        old = self._key
-        if old is None or old.state != state or self._first_step_is_news():
-            self._key = keys.LeaseKey(
-                member.learner,
-                member.incarnation,
-                2 * self._beats + (self._odometer.steps == 0),
-                state,
-                member.options.closes_rounds,
-                round(member.options.lease_seconds * 1000),
-            )
-        lease = Lease(
-            learner=member.learner,
-            incarnation=member.incarnation,
-            state=state,
-            framework=member.framework,
-            beat=self._beats,
-            head=self._log.head,
-            steps=self._odometer.steps,
-            pace=self._pacing.pace(),
-            time=self._clock.wall(),
-        )
-        self._beats += 1
-        await self._mailbox.put(str(self._key), seal(str(self._key), lease)[1])
-        if old is not None and old != self._key:
-            await self._mailbox.delete([str(old)])
-
-    async def _hold(self) -> None:
-        def over() -> bool:
-            return self._stopped or self._tasks.error is not None
-
-        def changed() -> bool:
-            unannounced = self.leaving and getattr(self._key, "state", "") != self._state()
-            return over() or unannounced or self._first_step_is_news()
-
-        try:
-            while True:
-                await self._tasks.until(changed, RENEWAL * self._member.options.lease_seconds)
-                if over():
-                    break
-                await self._renew()
-        except Exception as error:
-            self._tasks.fail(error)
-        with contextlib.suppress(MailboxError):
-            if self._tidy:
-                sign = keys.departure(self._member.learner, self._member.incarnation)
-                await self._mailbox.put(sign, b"")
-            await self._mailbox.delete([str(self._key)])
+    async def _look_closely(self) -> None:
+        """List the board for a caller that waits on the others, and so must know who has died."""
+        now = self._clock.now()
+        if now - self.summoned_at > ABANDONED * self._member.options.lease_seconds:
+            await self.summon()
+        else:
+            await self.refresh(now)
 
     async def _watch(self) -> None:
         """List the board often while a round drags on, and seldom while nothing happens."""
@@ -247,7 +184,12 @@ class Presence:
         head = self._log.head
         while True:
             await self._clock.sleep(tick)
-            if self._log.head > head:
+            if self.at_rest:
+                lengths = (key.seconds for key in self.roster.members.values())
+                ticks = WITNESSED * min(lengths, default=0.0) / tick
+            elif self.roster.unanswered():
+                ticks = 1
+            elif self._log.head > head:
                 ticks = 2
             elif self._openings.opened > head:
                 ticks = 1
@@ -255,4 +197,11 @@ class Presence:
                 ticks = 8
             head = self._log.head
             await self.refresh(self._clock.now() - (ticks - 0.5) * tick)
-            await self._mailbox.delete([str(key) for key in self.roster.abandoned()])
+            await self._clear_away()
+
+    async def _clear_away(self) -> None:
+        """Delete abandoned leases. A node that closes no rounds may lack the right to."""
+        abandoned = [str(key) for key in self.roster.abandoned()]
+        if abandoned and self._member.options.closes_rounds:
+            await self._mailbox.delete(abandoned)
+            await self.summon()

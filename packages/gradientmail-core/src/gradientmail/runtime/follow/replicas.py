@@ -188,7 +188,7 @@ class Replicas:
         await self._log.catch_up()
         held = self.held.get(fragment)
         wanted = held.version + 1 if held else run.version_at(fragment, self._log.head)
-        request = str(keys.RequestKey("keyframe", run.round_of(fragment, wanted)))
+        request = keys.RequestKey("keyframe", run.round_of(fragment, wanted))
         pause = lease_seconds / 5
         waited = 0.0
         while True:
@@ -207,7 +207,7 @@ class Replicas:
                     raise damage
                 self.lost[fragment] = damage
             self._tasks.alert()
-            await run.mailbox.put(request, b"")
+            await run.ask(request)
             await self._member.clock.sleep(pause)
             waited += pause
 

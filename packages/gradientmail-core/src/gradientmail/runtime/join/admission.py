@@ -121,11 +121,11 @@ async def found(
     return winner
 
 
-async def claim(run: Run, learner: str, framework: str) -> int:
-    """The next incarnation number under an id."""
+async def claim(run: Run, learner: str, framework: str) -> tuple[int, Claim]:
+    """The next incarnation number under an id, and the claim that holds it."""
     entries = await run.mailbox.list(keys.incarnations(learner))
     number = max((keys.ordinal(entry.key) or 0 for entry in entries), default=0) + 1
     ours = Claim(token=secrets.token_hex(16), framework=framework)
     while (await run.decide(keys.incarnation(learner, number), ours)).token != ours.token:
         number += 1
-    return number
+    return number, ours

@@ -78,11 +78,12 @@ async def _start(
     setup: Setup, run: Run, model: Model | None, founding: list[Replica], exact: Backend
 ) -> Node:
     framework = model.adapter.framework if model else "none"
-    incarnation = await admission.claim(run, setup.learner, framework)
+    incarnation, claim = await admission.claim(run, setup.learner, framework)
     member = Member(
         run=run,
         learner=setup.learner,
         incarnation=incarnation,
+        claim=claim,
         framework=framework,
         specs=model.specs if model else None,
         options=setup.options,

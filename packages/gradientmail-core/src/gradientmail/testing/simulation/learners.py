@@ -167,6 +167,6 @@ class Life:
                     self.on_replica(replica)
         await leaving.leave(trainer, self.machine.options.close_timeout)
         self.closed = True
-        self.finished = node.presence.flushed
+        self.finished = node.lease.flushed
         for account in trainer.accounts:
             self.on_replica(account.anchor)

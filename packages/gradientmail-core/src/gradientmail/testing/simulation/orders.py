@@ -92,11 +92,14 @@ def _was_cut_off(store: WatchedStore, life: Life) -> bool:
     if not stops:
         return False
     stopped_at = store.written[keys.record(stops[0])]
-    limit = ABANDONED * life.machine.options.lease_seconds
-    renewals = store.renewals.get(life.machine.name, [])
-    return any(
-        after > stopped_at and after - before > limit for before, after in pairwise(renewals)
-    )
+    limit = (ABANDONED - 1) * life.machine.options.lease_seconds
+    for (before, lease), (after, _) in pairwise(store.renewals.get(life.machine.name, [])):
+        due = before + lease.seconds
+        if lease.rests:
+            due = min([due, *(rung for rung in store.rings if rung > before)])
+        if after > stopped_at and after - due > limit:
+            return True
+    return False
 
 
 def _disobedience(record: RoundRecord, state: RunState) -> Iterator[str]:

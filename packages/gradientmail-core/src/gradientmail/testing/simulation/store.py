@@ -19,7 +19,8 @@ class WatchedStore(MemoryMailbox):
     Attributes:
         log: Each round's first record.
         written: When each object that no node has deleted was first written.
-        renewals: By id, when its lease was written.
+        renewals: By id, when its lease was written, and under which key.
+        rings: When the bell rang.
         damaged: The keys that the simulation has ever harmed.
         strays: The records that took the place of one that the simulation deleted. No node can
             recall a create that is under way, but its closer must withdraw it.
@@ -32,7 +33,8 @@ class WatchedStore(MemoryMailbox):
         self.manifest: Manifest | None = None
         self.log: list[RoundRecord] = []
         self.written: dict[str, float] = {}
-        self.renewals: dict[str, list[float]] = {}
+        self.renewals: dict[str, list[tuple[float, keys.LeaseKey]]] = {}
+        self.rings: list[float] = []
         self.damaged: set[str] = set()
         self.strays: set[str] = set()
         self.violations: list[str] = []
@@ -92,7 +94,9 @@ class WatchedStore(MemoryMailbox):
         if not key.startswith(keys.PROBES):
             self.trace.update(f"{now!r} {key} {len(data)}".encode())
         if lease := keys.LeaseKey.parse(key):
-            self.renewals.setdefault(lease.learner, []).append(now)
+            self.renewals.setdefault(lease.learner, []).append((now, lease))
+        elif key == keys.BELL:
+            self.rings.append(now)
         elif key == keys.MANIFEST:
             self.manifest = read_manifest(data, self.url)
         elif key.startswith("log/"):
