@@ -4,6 +4,8 @@ import logging
 from dataclasses import dataclass
 from typing import ClassVar
 
+from gradientmail.display import duration, size
+
 
 @dataclass(frozen=True)
 class Event:
@@ -25,6 +27,23 @@ class RunStarted(Event):
     fragments: int
     level = logging.WARNING
     _sentence = "Starting a new run in {url} ({parameters:,} parameters, {fragments} fragments)."
+
+
+@dataclass(frozen=True)
+class StillJoining(Event):
+    """A join is taking long. It has moved ``done`` of about ``total`` bytes."""
+
+    url: str
+    done: int
+    total: int
+    seconds: float
+    level = logging.WARNING
+
+    def __str__(self) -> str:
+        return (
+            f"Still joining {self.url}: {size(self.done)} of about {size(self.total)} after"
+            f" {duration(self.seconds)}."
+        )
 
 
 @dataclass(frozen=True)

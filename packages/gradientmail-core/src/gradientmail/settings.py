@@ -102,11 +102,14 @@ class Options:
         join_only: Refuse to start a new run.
         closes_rounds: Take turns at closing rounds. Decline on a weak uplink.
         handle_signals: Inside a ``with`` block, flush on Ctrl-C and SIGTERM before exiting.
-        connect_timeout: Seconds for which the store may fail a request while joining.
+        connect_timeout: Seconds for which the store may fail a request while joining. A transfer
+            also gets the time that its bytes need.
         stall_timeout: Seconds for which the store may be down, or a round stay open, afterwards.
-        close_timeout: Seconds that ``close()`` may take.
+        close_timeout: Seconds that ``close()`` may take. Left at the default, it counts from the
+            last part of the model that went up or came down.
         signal_timeout: Seconds that the flush after a signal may take.
         lease_seconds: How long this node may be silent before the others go on without it.
+            Where rounds are seconds apart, it counts from when a round is late.
         retention: What a new run keeps. A joiner that leaves it out takes the run's.
     """
 

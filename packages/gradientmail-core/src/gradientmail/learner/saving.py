@@ -19,6 +19,7 @@ from gradientmail.learner.background import drive
 from gradientmail.protocol import keys, saves
 from gradientmail.protocol.saves import Save
 from gradientmail.protocol.sealing import pack
+from gradientmail.runtime.deadline import run_out
 from gradientmail.runtime.host import Host
 from gradientmail.runtime.node import Node
 from gradientmail.runtime.send.deltas import State
@@ -46,6 +47,7 @@ class Saver:
         self._uploading = False
         self._leaving = False
         self._out_of_time = False
+        self._deadlines: list[asyncio.Task[None]] = []
 
     def restore(self) -> None:
         """Give the optimizers the newest sound save under this id, if there is one that fits."""
@@ -79,14 +81,16 @@ class Saver:
     def leave_within(self, seconds: float) -> None:
         """Clear the link for the flush, and set the last save a deadline. The earliest counts."""
 
-        def expire() -> None:
+        async def expire() -> None:
+            await run_out(self._node.member, seconds)
             self._out_of_time = True
             self._node.tasks.notify()
 
         def begin() -> None:
             self._leaving = True
             self._node.tasks.notify()
-            asyncio.get_running_loop().call_later(seconds, expire)
+            # Not one of the node's tasks, which end before the last save begins.
+            self._deadlines.append(asyncio.create_task(expire()))
 
         self._host.post(begin)
 

@@ -187,7 +187,9 @@ class Run:
     async def part(self, stem: str, layout: Layout, index: int, arrays: int = 1) -> Part:
         """One part of a payload, which holds at most ``arrays`` values an element."""
         key, limit = keys.part(stem, index), layout.part_limit(index, arrays)
-        data = await self.mailbox.get(key, limit, expected=layout.usual_bytes(index))
+        # A keyframe holds two arrays in fp32, where a delta holds one that a codec has shrunk.
+        expected = layout.usual_bytes(index) * (4 if arrays > 1 else 1)
+        data = await self.mailbox.get(key, limit, expected)
         if data is None:
             raise MissingObjectError(key)
         return unpack(key, data)

@@ -19,6 +19,7 @@ from gradientmail.errors import StalledError
 from gradientmail.events import Left
 from gradientmail.protocol.concurrency import together
 from gradientmail.rounds.advice import UPLOADS
+from gradientmail.runtime.deadline import run_out
 from gradientmail.runtime.node import Node
 from gradientmail.runtime.send.deltas import State
 from gradientmail.runtime.train.trainer import Trainer
@@ -64,7 +65,8 @@ def _give_up_after(trainer: Trainer, seconds: float) -> None:
     node = trainer.node
 
     async def expire() -> None:
-        await node.member.clock.sleep(seconds)
+        node.outbox.leave_within(seconds)
+        await run_out(node.member, seconds)
         raise trainer.timed_out("leaving")
 
     trainer.host.post(lambda: node.tasks.spawn(expire()))

@@ -41,6 +41,7 @@ class Keeper:
         self._held = held
         self._queue: dict[int, int] = {}
         self._busy = False
+        self._flushed = False
 
     @property
     def idle(self) -> bool:
@@ -51,6 +52,11 @@ class Keeper:
         """Begin both duties."""
         self._tasks.spawn(self._write_keyframes())
         self._tasks.spawn(self._repair())
+
+    def finish(self) -> None:
+        """Note that the node's work is committed, so keyframes may have the time that is left."""
+        self._flushed = True
+        self._tasks.notify()
 
     def consider(self, fragment: int, version: int) -> None:
         """Write a keyframe of a version that this node committed, if one is due."""
@@ -78,6 +84,9 @@ class Keeper:
             self._tasks.notify()
 
     def _ripe(self) -> list[int]:
+        if self._presence.hurried and not self._flushed:
+            # The last deltas need the link more.
+            return []
         return [index for index, due in self._queue.items() if self._held[index].version >= due]
 
     async def _upload(self, replica: Replica) -> None:

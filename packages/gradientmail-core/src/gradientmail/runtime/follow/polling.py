@@ -11,6 +11,7 @@ from gradientmail.runtime.tasks import Tasks
 
 # After more surprises in a row than this, the node searches for the head.
 _SURPRISES = 4
+_LONGEST_SAFEGUARD = 60.0
 
 
 class RecordPoller:
@@ -77,7 +78,9 @@ class RecordPoller:
         """Wait until the record is worth a look. True if there is other news first."""
         if (opening := self._openings.open.get(round)) is None:
             # With no round open, looking is a mere safeguard against a marker that was swept.
-            return await self._tasks.until(lambda: self._openings.opened >= round, 4 * LONGEST_POLL)
+            quiet = self._clock.now() - self._log.advanced_at
+            pause = min(4 * LONGEST_POLL + 2 * quiet, _LONGEST_SAFEGUARD)
+            return await self._tasks.until(lambda: self._openings.opened >= round, pause)
         now = self._clock.now()
         delay = self._pacing.record_poll_delay(now - opening.at, now - self._log.advanced_at)
         return await self._tasks.until(lambda: self._log.head >= round, delay)

@@ -1,5 +1,7 @@
 """From a setup to a running node."""
 
+import functools
+
 from gradientmail.algorithms import DiLoCo
 from gradientmail.backends import Backend
 from gradientmail.events import RunStarted
@@ -11,7 +13,7 @@ from gradientmail.protocol.patience import PatientMailbox
 from gradientmail.protocol.replica import Replica
 from gradientmail.protocol.run import Run, no_run
 from gradientmail.runtime.host import Host
-from gradientmail.runtime.join import admission, agreement, vetting
+from gradientmail.runtime.join import admission, agreement, progress, vetting
 from gradientmail.runtime.join.exactness import exact_backend
 from gradientmail.runtime.member import Member, Setup
 from gradientmail.runtime.node import Node
@@ -36,7 +38,7 @@ async def join(host: Host, setup: Setup, model: Model | None) -> Node:
         reference = record(model.adapter, setup.preflight) if setup.preflight else None
         await host.call(admission.probe(mailbox))
         manifest = await host.call(
-            _found(Run(mailbox, draft), founding, reference, model.blueprint())
+            _found(setup, Run(mailbox, draft), founding, reference, model.blueprint())
         )
         if manifest.run == draft.run:
             size = sum(replica.layout.size for replica in founding)
@@ -51,11 +53,19 @@ async def join(host: Host, setup: Setup, model: Model | None) -> Node:
 
 
 async def _found(
-    draft: Run, replicas: list[Replica], reference: Reference | None, blueprint: Blueprint
+    setup: Setup,
+    draft: Run,
+    replicas: list[Replica],
+    reference: Reference | None,
+    blueprint: Blueprint,
 ) -> Manifest:
+    async def size() -> int:
+        return sum(4 * layout.size + layout.buffer_bytes for layout in draft.layouts)
+
     # The blueprint precedes the manifest, so that no crash or race leaves the run without it.
     await blueprints.lay_down(draft, blueprint)
-    winner = await admission.found(draft.mailbox, draft.manifest, replicas, reference)
+    founding = admission.found(draft.mailbox, draft.manifest, replicas, reference)
+    winner = await progress.reporting(setup, draft, founding, size)
     if winner.run != draft.manifest.run and not blueprint.empty:
         await draft.mailbox.delete([blueprints.founder_key(draft)])
     return winner
@@ -94,7 +104,8 @@ async def _start(
     )
     node = Node(member, setup.poll_interval)
     try:
-        await node.start(founding)
+        size = functools.partial(progress.download_size, run)
+        await progress.reporting(setup, run, node.start(founding), size)
     except BaseException:
         await node.stop()
         raise

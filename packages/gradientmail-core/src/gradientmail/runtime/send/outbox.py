@@ -23,6 +23,7 @@ from gradientmail.runtime.handoff import Draft, Handoff
 from gradientmail.runtime.member import Member
 from gradientmail.runtime.send.deltas import Delta, Deltas, State
 from gradientmail.runtime.send.encoding import encode, residual_after
+from gradientmail.runtime.send.farewell import Farewell
 from gradientmail.runtime.tasks import Tasks
 from gradientmail.runtime.train.corrections import Settlement
 from gradientmail.runtime.train.odometer import Odometer
@@ -64,10 +65,15 @@ class Outbox:
         self._rejections = [0] * member.run.fragments
         self._lifetimes = [_LIFETIME] * member.run.fragments
         self._advised_at = -math.inf
+        self._farewell = Farewell(member)
 
     def send(self, draft: Draft) -> None:
         """Turn a draft into a delta, and keep that in the mailbox until it is settled."""
         self._tasks.spawn(self._send([draft]))
+
+    def leave_within(self, seconds: float) -> None:
+        """Note a deadline for the parting deltas. The earliest counts."""
+        self._farewell.leave_within(seconds)
 
     async def lay_out_blank(self) -> None:
         """Leave the trainer the array for its next draft."""
@@ -135,6 +141,7 @@ class Outbox:
         # They mean nothing against another version, so they expire with this round.
         absolute = draft.parting and cohort == 1
         absolute &= round == run.round_of(fragment, draft.basis + 1)
+        absolute = absolute and self._farewell.affords_weights(self._log.algorithm.codec)
         header, payload, work = await asyncio.to_thread(
             encode,
             member,
@@ -156,6 +163,12 @@ class Outbox:
 
     async def _deliver(self, delta: Delta, wanted_at: float) -> None:
         key = delta.key
+        if delta.header.parting and self._member.options.closes_rounds:
+            # A leaver merges its own delta from memory, so a copy only serves a stand-in. Weights
+            # are too large for that: should a stand-in close their round, a delta follows.
+            await self._tasks.until(
+                lambda: not delta.header.absolute and self._roster.members.keys() - {key.learner}
+            )
         began = self._clock.now()
         first, *rest = delta.payload.parts
         parts = [Part(first.arrays, msgspec.json.encode(delta.header).decode()), *rest]
@@ -188,6 +201,7 @@ class Outbox:
         fragment = delta.key.fragment
         self._rejections[fragment] = 0
         if delta.header.parting:
+            self._farewell.arrived(fragment)
             self._residuals[fragment] = Residual()
             return Settlement(record.round, committed=True, keep=0.0)
         algorithm = self._log.algorithm
