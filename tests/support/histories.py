@@ -8,7 +8,7 @@ import numpy as np
 
 import gradientmail as gm
 from gradientmail.protocol import keys
-from gradientmail.protocol.records import Lease, Pace, Participant, RoundRecord, Update
+from gradientmail.protocol.records import Claim, Lease, Pace, Participant, RoundRecord, Update
 from gradientmail.protocol.sealing import seal
 
 from .runs import join, records, train
@@ -85,10 +85,12 @@ def scripted(mailbox, rounds, script, ended=None):
 
 
 def lease(mailbox, learner, state="training", closes=True, seconds=5, **fields):
-    """Post the lease of a node that has been there for 1,000 beats."""
+    """Post the claim and the lease of a node that has been there for 1,000 beats."""
     key = str(keys.LeaseKey(learner, 1, 0, state, closes, int(seconds * 1000)))
     fields = {"beat": 1000, "steps": 100, "pace": Pace(step=0.1), "time": time.time(), **fields}
     fields.setdefault("head", len(records(mailbox)) - 1)
     posted = Lease(learner=learner, incarnation=1, state=state, framework="mlx", **fields)
     put(mailbox, key, seal(key, posted)[1])
+    claim = keys.incarnation(learner, 1)
+    put(mailbox, claim, seal(claim, Claim(token="", framework="mlx"))[1])
     return key

@@ -31,6 +31,7 @@ def serve(
         try:
             while stop is None or not stop.is_set():
                 drive(background.call(node.wait(lambda: False, _LOOK_SECONDS)))
+                setup.raise_what_escaped()
         finally:
             drive(background.call(node.stop()))
     finally:

@@ -6,7 +6,7 @@ import pytest
 
 import gradientmail as gm
 from gradientmail.adapters import NumpyAdapter
-from gradientmail.errors import MailboxUnavailableError, MismatchError
+from gradientmail.errors import MailboxError, MailboxUnavailableError, MismatchError
 from gradientmail.mailbox.memory import MemoryMailbox
 from gradientmail.testing import Faults, FaultyMailbox
 from support.runs import contents, join, leases, loaded, model, records, train
@@ -227,3 +227,27 @@ def test_any_printable_id_stays_itself(tmp_path):
         entry.learner for record in records(tmp_path / "run") for entry in record.participants
     }
     assert (listed, [path.name for path in tmp_path.iterdir()]) == (set(names), ["run"])
+
+
+@pytest.mark.parametrize("founded", [False, True])
+def test_a_store_that_checks_and_then_writes_is_refused(founded):
+    class Racy(MemoryMailbox):
+        atomic = True
+
+        async def create(self, key, data):
+            if self.atomic:
+                return await super().create(key, data)
+            if await self.get(key) is not None:
+                return False
+            await asyncio.sleep(0)
+            await self.put(key, data)
+            return True
+
+    store = Racy()
+    if founded:
+        join(model(), store).close()
+    before, store.atomic = contents(store), False
+    with pytest.raises(MailboxError, match="two racing writers"):
+        join(model(), store)
+
+    assert contents(store) == before

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import BinaryIO, TypeAlias, TypeVar
 
 from gradientmail.errors import ConfigurationError, RunNotFoundError
+from gradientmail.protocol import keys
 from gradientmail.protocol.checkpoints import resolve
 from gradientmail.protocol.run import Run
 
@@ -18,6 +19,7 @@ OnProgress: TypeAlias = Callable[[str, int, int], None] | None
 FilePath: TypeAlias = str | os.PathLike[str]
 
 _ATTEMPTS = 3
+_SEALED = b'{"checksum":"'
 
 
 class Meter:
@@ -54,10 +56,30 @@ def refuse_url(path: Path) -> None:
         )
 
 
+def refuse_a_runs_place(path: Path) -> None:
+    """Raise if an output would replace an object of a run in a folder, or pass for one."""
+    # Both the name and what it links to: a file replaces the one, and a folder the other.
+    for real in {Path(os.path.realpath(path.parent)) / path.name, Path(os.path.realpath(path))}:
+        for folder in real.parents:
+            top = real.relative_to(folder).parts[0].lower()
+            if top in keys.TOP_LEVEL and _holds_a_run(folder):
+                raise ConfigurationError(
+                    f"{path} is among the objects of the run in {folder}, which writing there could"
+                    " destroy. Name a place outside the run."
+                )
+
+
+def _holds_a_run(folder: Path) -> bool:
+    with contextlib.suppress(OSError), (folder / keys.MANIFEST).open("rb") as file:
+        return file.read(len(_SEALED)) == _SEALED
+    return False
+
+
 @contextlib.contextmanager
 def drafting(path: Path) -> Iterator[Path]:
     """An empty file that takes the place of ``path`` only once it is complete."""
     refuse_url(path)
+    refuse_a_runs_place(path)
     if path.is_dir():
         raise ConfigurationError(f"{path} is a folder. Name a file to write.")
     draft = path.with_name(f".{secrets.token_hex(8)}.draft")

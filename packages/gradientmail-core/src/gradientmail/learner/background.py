@@ -2,6 +2,7 @@
 
 import asyncio
 import concurrent.futures
+import contextlib
 import contextvars
 import functools
 import os
@@ -69,6 +70,7 @@ class Background(Host):
 
     def __init__(self) -> None:
         self._pid = os.getpid()
+        self._stopping = False
         self._loop = asyncio.new_event_loop()
         self._loop.set_default_executor(_DaemonPool())
         self._thread = _start(self._serve, "gradientmail")
@@ -101,11 +103,18 @@ class Background(Host):
 
     def stop(self) -> None:
         """End the threads. A worker that is still busy is left to end by itself."""
-        self._loop.call_soon_threadsafe(self._loop.stop)
+        self._loop.call_soon_threadsafe(self._stop)
         self._thread.join()
 
+    def _stop(self) -> None:
+        self._stopping = True
+        self._loop.stop()
+
     def _serve(self) -> None:
-        self._loop.run_forever()
+        while not self._stopping:
+            # asyncio lets these two out of a task, after storing them as its result.
+            with contextlib.suppress(KeyboardInterrupt, SystemExit):
+                self._loop.run_forever()
         while tasks := asyncio.all_tasks(self._loop):
             for task in tasks:
                 task.cancel()

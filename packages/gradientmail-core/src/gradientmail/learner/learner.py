@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 import logging
 import os
 import threading
@@ -10,15 +9,13 @@ from collections.abc import Callable, Iterator
 from types import TracebackType
 from typing import Any, ClassVar, Self
 
-import xxhash
-
 from gradientmail.adapters import adapt
 from gradientmail.algorithms import DiLoCo
 from gradientmail.algorithms.auto import Auto
 from gradientmail.backends import Backend
 from gradientmail.errors import ConfigurationError, FinishedError, GradientMailError, StalledError
 from gradientmail.events import Event
-from gradientmail.learner import ending, tenancy
+from gradientmail.learner import tenancy
 from gradientmail.learner.arguments import (
     LEARNER_ID_VARIABLE,
     check_loss,
@@ -26,18 +23,16 @@ from gradientmail.learner.arguments import (
     optimizers_of,
     sample_count,
 )
-from gradientmail.learner.background import Background, drive
+from gradientmail.learner.background import drive
 from gradientmail.learner.commit import Commit, StoredCommit
 from gradientmail.learner.outlook import Outlook
-from gradientmail.learner.saving import Saver
 from gradientmail.learner.signals import SignalGuard
+from gradientmail.learner.stay import Stay
 from gradientmail.limits import MAX_SAMPLES
 from gradientmail.mailbox import Location
 from gradientmail.preflight import Preflight
 from gradientmail.protocol.state import Progress
-from gradientmail.runtime import leaving
 from gradientmail.runtime.follow.replicas import round_held
-from gradientmail.runtime.join.joining import join
 from gradientmail.runtime.train.model import Model
 from gradientmail.runtime.train.trainer import Trainer
 from gradientmail.settings import Budget, Options, positive, whole
@@ -92,7 +87,6 @@ class Learner:
             self._setup = dataclasses.replace(self._setup, options=options)
         self._signals = SignalGuard()
         self._trainer: Trainer | None = None
-        self._saver: Saver | None = None
         # These stand in for the trainer inside committed(), and after closing.
         self._outlook = Outlook()
         self._last_commit: Commit | None = None
@@ -136,9 +130,9 @@ class Learner:
     @property
     def seed(self) -> int:
         """A number below 2**31 to shuffle the data with. Each learner and restart gets its own."""
-        if not hasattr(self, "_seed"):
+        if not hasattr(self, "_stay"):
             self._joined()
-        return self._seed
+        return self._stay.seed
 
     def start(self) -> None:
         """Join the run, or found it, and copy its newest commit into the model."""
@@ -146,30 +140,11 @@ class Learner:
             return
         model = Model(self._adapter)
         optimizers = self._adapter.adapt_optimizers(self._optimizers) if self._optimizers else None
-        self._background = Background()
-        trainer = None
-        try:
-            node = drive(join(self._background, self._setup, model))
-            trainer = Trainer(
-                self._background, node, model, self._signals.shield, self._on_weights_changed
-            )
-            tenancy.evict(model, f"the session {self.learner_id!r}")
-            if optimizers:
-                # First, so that on_weights_changed can mend a copy of the weights in the state.
-                self._saver = Saver(optimizers, self._background, node)
-                self._saver.restore()
-                self._signals.must_wait = self._saver.is_stepping
-            drive(trainer.align())
-        except BaseException:
-            if trainer is not None:
-                drive(leaving.abandon(trainer))
-            self._background.stop()
-            raise
+        self._stay = Stay(self._setup, model, optimizers, self._signals, self._on_weights_changed)
+        self._trainer = self._stay.trainer
         if not isinstance(self._setup.algorithm, DiLoCo):
-            self._setup = dataclasses.replace(self._setup, algorithm=node.log.algorithm)
-        identity = f"{node.member.run.manifest.run} {self.learner_id} {node.member.incarnation}"
-        self._seed: int = xxhash.xxh3_64_intdigest(identity.encode()) % 2**31
-        self._trainer = trainer
+            algorithm = self._trainer.node.log.algorithm
+            self._setup = dataclasses.replace(self._setup, algorithm=algorithm)
         self._last_commit = None
         tenancy.move_in(self, model)
 
@@ -190,8 +165,10 @@ class Learner:
         if trainer.count(samples, loss):
             self._thread = threading.get_ident()
             drive(self._joined().sync())
-            if self._saver:
-                self._saver.save_if_due()
+            if self._stay.saver:
+                self._stay.saver.save_if_due()
+        if self._setup.escaped:
+            self._setup.raise_what_escaped()
         if self._signals.postponed:
             self._signals.deliver()
 
@@ -256,6 +233,7 @@ class Learner:
         In a run that is ``finished``, this waits for the others' last work, so that all end alike.
         """
         self._end(self._setup.options.close_timeout)
+        self._setup.raise_what_escaped()
 
     def hurry(self) -> bool:
         """Close as after a signal, within ``signal_timeout``. A failure is logged, not raised.
@@ -275,7 +253,7 @@ class Learner:
         self._end(None)
 
     def __enter__(self) -> Self:
-        if not hasattr(self, "_background"):
+        if not hasattr(self, "_stay"):
             self.start()
         self._joined()
         if self._setup.options.handle_signals:
@@ -315,15 +293,15 @@ class Learner:
     def _joined(self) -> Trainer:
         if self._trainer is None:
             raise ConfigurationError(f"The learner {self.learner_id!r} {self._unavailable}.")
-        if self._background.inherited:
+        if self._stay.background.inherited:
             raise ConfigurationError("A session belongs to the process that made it, not a fork.")
-        if self._background.calling:
+        if self._stay.background.calling:
             raise ConfigurationError("on_event must not call the session. Set a flag instead.")
         return self._trainer
 
     def _evict(self, successor: str, once: bool) -> None:
         """End this session, because ``successor`` is about to overwrite its model."""
-        if self._background.inherited or (self._evaluating and once):
+        if self._stay.background.inherited or (self._evaluating and once):
             return
         if self._evaluating:
             raise ConfigurationError(
@@ -345,23 +323,16 @@ class Learner:
     def _end(self, timeout: float | None, hurried: bool = False) -> None:
         if self._evaluating:
             raise ConfigurationError("Leave the committed() block before closing.")
-        if self._trainer is None or self._background.inherited:
+        if self._trainer is None or self._stay.background.inherited:
             return
         trainer, self._trainer = self._joined(), None
         tenancy.move_out(self)
         self._unavailable = "is closed. Make a new Session to join again"
-        hurry = functools.partial(ending.hurry, trainer, self._saver)
         try:
-            with self._signals.closing(hurry):
-                if timeout is None:
-                    drive(leaving.abandon(trainer))
-                else:
-                    if hurried:
-                        hurry()
-                    self._last_commit = ending.flush(trainer, self._saver, timeout)
+            self._last_commit = self._stay.leave(timeout, hurried)
         finally:
             self._outlook = Outlook.of(trainer)
-            self._background.stop()
+            self._stay.release()
 
 
 def _warn_of_lost_work(failure: GradientMailError) -> None:

@@ -17,6 +17,15 @@ QUEUES = "queues/"
 RANKS = "ranks/"
 SAVES = "optimizers/"
 TRIMS = "trimmed/"
+# Every name directly under a run's location that the run may use.
+TOP_LEVEL = frozenset(
+    name.rstrip("/")
+    for name in (
+        *(MANIFEST, BOARD, DEPARTURES, METRICS, ORDERS, PINS, PREFLIGHT, PROBES, QUEUES, RANKS),
+        *(SAVES, TRIMS, "blueprints", "deltas", "files", "keyframes", "learners", "log", "open"),
+        "updates",
+    )
+)
 
 State: TypeAlias = Literal["training", "idle", "leaving", "serving"]
 

@@ -51,6 +51,10 @@ class Pool:
         array[:: mmap.PAGESIZE // 4] = 0
         return array
 
+    def drain(self) -> None:
+        """Give the spare pages back to the system."""
+        self._free.clear()
+
     def _reused(self, length: int) -> mmap.mmap | None:
         with contextlib.suppress(IndexError):
             for _ in range(_KEPT):

@@ -118,6 +118,10 @@ class Roster:
             if key.has_stepped and not self.quiet(name) and self._renewal_is_awaited(key)
         }
 
+    def has_been_renewed(self, learner: str) -> bool:
+        """Whether this is a member whose lease has changed while it was watched."""
+        return learner in self.members and self._watches[self.members[learner]].renewed
+
     def quiet(self, learner: str) -> bool:
         """Whether a member has missed a renewal."""
         return self._overdue(self.members[learner]) > WITNESSED

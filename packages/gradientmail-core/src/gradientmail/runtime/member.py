@@ -30,6 +30,7 @@ class Setup:
         budget: None takes the run's, if it has one.
         poll_interval: None polls when something is expected.
         part_size: For the manifest, should this node found the run.
+        escaped: What ``on_event`` has raised in order to end the program, such as Ctrl-C's error.
     """
 
     mailbox: Mailbox
@@ -43,6 +44,7 @@ class Setup:
     backend: Backend = field(default_factory=NumpyBackend)
     part_size: int = PART_SIZE
     preflight: Preflight | None = None
+    escaped: list[BaseException] = field(default_factory=list)
 
     def emit(self, event: Event) -> None:
         """Log an event and pass it on. A failing callback is logged, and does not end the run."""
@@ -52,6 +54,16 @@ class Setup:
                 self.on_event(event)
             except (Exception, SystemExit):
                 _logger.exception("on_event failed on %r.", event)
+            except BaseException as error:
+                # Here it would end the event loop, or pass for the cancelling of a task.
+                self.escaped.append(error)
+
+    def raise_what_escaped(self) -> None:
+        """Raise it on the caller's thread, once."""
+        if self.escaped:
+            error = self.escaped[0]
+            self.escaped.clear()
+            raise error
 
 
 @dataclass(frozen=True, kw_only=True)

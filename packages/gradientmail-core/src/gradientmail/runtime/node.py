@@ -91,6 +91,17 @@ class Node:
         )
         self.tasks.cancel()
 
+    def release(self) -> None:
+        """Let go of every large array. The node has stopped, and its loop too."""
+        self.replicas.held.clear()
+        self.deltas.forget()
+        self.outbox.forget()
+        while self.handoff.has_blank:
+            self.handoff.take_blank()
+        for layout in self.member.run.layouts:
+            self.handoff.take_correction(layout.index)
+            self.log.drop_update(layout.index)
+
     async def _start(self, founding: list[Replica]) -> None:
         await self.log.start()
         self.tasks.spawn(self._poller.follow())

@@ -1,10 +1,11 @@
 """Auditing a run from its store."""
 
 import asyncio
-from collections.abc import Iterator, Mapping
+import contextlib
+from collections.abc import Iterator, Mapping, Set
 
 from gradientmail.display import counted
-from gradientmail.errors import CorruptObjectError, RunNotFoundError
+from gradientmail.errors import CorruptObjectError, MissingObjectError, RunNotFoundError
 from gradientmail.inspection._auditing.audit import Audit, Problem
 from gradientmail.inspection._auditing.receipt import Fingerprint, issue, mapping_hash
 from gradientmail.inspection._auditing.replay import MISSING, Replay
@@ -17,6 +18,7 @@ from gradientmail.mailbox import Location
 from gradientmail.preflight import storage
 from gradientmail.protocol import attachments, blueprints, keys, saves, scores
 from gradientmail.protocol.concurrency import each
+from gradientmail.protocol.history import History
 from gradientmail.protocol.orders import Order
 from gradientmail.protocol.records import Claim, Lease, Marker
 from gradientmail.protocol.run import Run
@@ -65,6 +67,7 @@ async def _verify(location: Location, on_progress: OnProgress) -> Audit:
         complete = complete and replica is not None
     if run.manifest.preflight:
         await _check_preflight(run, replay)
+    await _check_claims(run, replay, head, kinds.keys())
     await _check_the_rest(run, replay, kinds, sizes, on_progress)
     notes = list(_notes(head, kinds, sorted(sizes.keys() - kinds.keys())))
     receipt = None
@@ -96,6 +99,23 @@ async def _head(run: Run) -> int:
         if head < round <= head + _LONGEST_HOLE:
             head = round
     return head
+
+
+async def _check_claims(run: Run, replay: Replay, head: int, listed: Set[str]) -> None:
+    """A copy of a live run may lack a recent claim. A joiner would then take that number again."""
+    processes = {
+        (key.learner, key.incarnation) for key in filter(None, map(keys.LeaseKey.parse, listed))
+    }
+    for round in range(max(head + 1 - run.fragments, 0), head + 1):
+        with contextlib.suppress(CorruptObjectError):
+            record = await History(run).record(round)
+            entries = (*record.participants, *record.rejected, *record.spent)
+            processes.update((entry.learner, entry.incarnation) for entry in entries)
+    claims = {keys.incarnation(*process) for process in processes}
+    for key in sorted(claims - listed):
+        # A live run may have gained it since the listing.
+        if not await run.holds(key):
+            replay.note(MissingObjectError(key))
 
 
 async def _check_preflight(run: Run, replay: Replay) -> None:

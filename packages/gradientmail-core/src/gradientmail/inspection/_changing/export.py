@@ -13,7 +13,14 @@ from gradientmail.inspection._exporting import frozen
 from gradientmail.inspection._exporting.choosing import STORED, choose
 from gradientmail.inspection._exporting.folder import furnish, replacing_folder, weights_files
 from gradientmail.inspection._exporting.weights import BLANK, WeightsFile
-from gradientmail.inspection._work import FilePath, Meter, OnProgress, at_round, drafting
+from gradientmail.inspection._work import (
+    FilePath,
+    Meter,
+    OnProgress,
+    at_round,
+    drafting,
+    refuse_a_runs_place,
+)
 from gradientmail.learner.background import run_blocking
 from gradientmail.loading import open_run
 from gradientmail.mailbox import Location
@@ -76,6 +83,7 @@ def export(
         raise ConfigurationError(f"shard_size must be a number of bytes, not {shard_size!r}.")
     run = run_blocking(open_run(mailbox))
     target = Path(path).expanduser()
+    refuse_a_runs_place(target)
     folder = folder or os.fspath(path).endswith(("/", os.sep)) or target.is_dir()
     checkpoint = None if base is None else Path(base).expanduser()
     choice = run_blocking(choose(run, format, folder, has_base=base is not None))

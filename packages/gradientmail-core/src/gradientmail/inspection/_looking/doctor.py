@@ -1,6 +1,5 @@
 """Finding out whether this machine and a store can carry a run."""
 
-import asyncio
 import contextlib
 import os
 import secrets
@@ -21,7 +20,7 @@ from gradientmail.mailbox import Location
 from gradientmail.protocol import keys
 from gradientmail.protocol.concurrency import each
 from gradientmail.protocol.patience import PatientMailbox
-from gradientmail.runtime.join import admission
+from gradientmail.runtime.join import admission, probing
 from gradientmail.settings import positive, whole
 
 _RACES, _RACERS = 8, 8
@@ -152,22 +151,12 @@ class _Examination:
         return "these credentials may write, list and delete, and changes show at once"
 
     async def _race(self) -> str:
-        mailbox, bodies = self._mailbox, [b"racer %d" % racer for racer in range(_RACERS)]
-        await admission.probe(mailbox)
-        for race in range(_RACES):
-            key = self._key(f"race{race}")
-            racing = (mailbox.decide(key, body, MAX_NOTE_BYTES) for body in bodies)
-            seen = [*await asyncio.gather(*racing), await mailbox.get(key, MAX_NOTE_BYTES)]
-            if len({bytes(data or b"") for data in seen}) > 1:
-                raise MailboxError(
-                    f"{mailbox.url} let two racing writers both create one key, so two nodes could"
-                    " commit different things. Use a store such as S3, R2, MinIO or a folder."
-                )
+        await probing.probe(self._mailbox, _RACES, _RACERS)
         return f"each of {_RACES} races between {_RACERS} writers had one winner"
 
     async def _measure(self) -> str:
         mailbox, names = self._mailbox, [self._key(f"part{n}") for n in range(_STREAMS)]
-        waits = [await _timed(mailbox.get(self._key("race0"))) for _ in range(7)]
+        waits = [await _timed(mailbox.get(self._key("absent"))) for _ in range(7)]
         for part_size in _PART_SIZES:
             up, down = await self._transfer(names, os.urandom(part_size))
             if up + down > _ENOUGH_SECONDS:

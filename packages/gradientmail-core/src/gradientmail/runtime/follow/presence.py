@@ -159,11 +159,20 @@ class Presence:
             await self.refresh(self._clock.now())
 
     async def anyone_has_read(self, round: int, first: str | None) -> bool:
-        """Whether the lease of ``first``, or of a few other nodes, shows that round as decided."""
+        """Whether the lease of ``first``, or of a few other nodes, shows that round as decided.
+
+        Only a node that is known to live counts.
+        """
         others = [key for name, key in self.roster.members.items() if name != self._member.learner]
         others.sort(key=lambda key: key.learner != first)
         leases = await each(self._member.run.lease, others[:3])
-        return any(lease is not None and lease.head >= round for lease in leases)
+        readers = {lease.learner for lease in leases if lease and lease.head >= round}
+        # In a copy of a live run, the leases may be newer than the log. Their nodes are not there.
+        while readers and not any(map(self.roster.has_been_renewed, readers)):
+            await self._clock.sleep(self._member.options.lease_seconds / 5)
+            await self._look_closely()
+            readers &= self.roster.members.keys()
+        return bool(readers)
 
     def _others_rest(self) -> dict[keys.LeaseKey, str]:
         us = (self._member.learner, self._member.incarnation)

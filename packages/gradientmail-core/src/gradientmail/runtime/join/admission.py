@@ -10,8 +10,8 @@ import numpy as np
 from gradientmail.algorithms import DiLoCo
 from gradientmail.algorithms.auto import Auto, choose
 from gradientmail.algorithms.partitions import divide
-from gradientmail.errors import ConfigurationError, DivergedError, MailboxError
-from gradientmail.limits import MAX_MANIFEST_BYTES, MAX_NOTE_BYTES, MAX_PARAMETERS, MAX_TENSORS
+from gradientmail.errors import ConfigurationError, DivergedError
+from gradientmail.limits import MAX_MANIFEST_BYTES, MAX_PARAMETERS, MAX_TENSORS
 from gradientmail.preflight import Reference, storage
 from gradientmail.protocol import keys
 from gradientmail.protocol.concurrency import each
@@ -22,6 +22,7 @@ from gradientmail.protocol.records import Claim
 from gradientmail.protocol.replica import Replica
 from gradientmail.protocol.run import Run, find_manifest
 from gradientmail.protocol.sealing import seal
+from gradientmail.runtime.join import probing
 from gradientmail.runtime.member import Setup
 from gradientmail.runtime.train.model import Model
 from gradientmail.settings import Retention
@@ -43,18 +44,9 @@ async def inspect(mailbox: PatientMailbox) -> Manifest | None:
     return manifest
 
 
-async def probe(mailbox: PatientMailbox) -> None:
-    """Raise if the store lets a second create replace the first, as some do without a word."""
-    key = keys.PROBES + secrets.token_hex(8)
-    await mailbox.decide(key, b"first", MAX_NOTE_BYTES)
-    replaced = await mailbox.create(key, b"second")
-    stored = await mailbox.get(key, MAX_NOTE_BYTES)
-    await mailbox.delete([key])
-    if replaced or stored is None or bytes(stored) != b"first":
-        raise MailboxError(
-            f"{mailbox.url} ignores create-once (If-None-Match), so two nodes could commit"
-            " different things. Use a store that honours it, such as S3, R2, MinIO or a folder."
-        )
+async def probe(mailbox: PatientMailbox, founding: bool = True) -> bool:
+    """See ``probing.probe``. A race can go well by chance, so a new place gets several."""
+    return await probing.probe(mailbox, races=4 if founding else 1)
 
 
 def draft_run(setup: Setup, asked: Auto | DiLoCo, model: Model) -> tuple[Manifest, list[Replica]]:

@@ -1,6 +1,8 @@
 """From a setup to a running node."""
 
+import dataclasses
 import functools
+import logging
 
 from gradientmail.algorithms import DiLoCo
 from gradientmail.backends import Backend
@@ -30,13 +32,13 @@ async def join(host: Host, setup: Setup, model: Model | None) -> Node:
     founding: list[Replica] = []
     if manifest is not None:
         await _check(host, setup, model, Run(mailbox, manifest))
-        await host.call(admission.probe(mailbox))
+        setup = await _try_the_store(host, setup, mailbox, founding=False)
     elif model is None or setup.options.join_only:
         raise await host.call(no_run(mailbox))
     else:
         draft, founding = admission.draft_run(setup, setup.algorithm or DiLoCo(), model)
         reference = record(model.adapter, setup.preflight) if setup.preflight else None
-        await host.call(admission.probe(mailbox))
+        setup = await _try_the_store(host, setup, mailbox, founding=True)
         manifest = await host.call(
             _found(setup, Run(mailbox, draft), founding, reference, model.blueprint())
         )
@@ -50,6 +52,23 @@ async def join(host: Host, setup: Setup, model: Model | None) -> Node:
         await host.call(blueprints.offer(Run(mailbox, manifest), model.blueprint()))
     exact = exact_backend(setup.backend, manifest.algorithm)
     return await host.call(_start(setup, Run(mailbox, manifest), model, founding, exact))
+
+
+async def _try_the_store(
+    host: Host, setup: Setup, mailbox: PatientMailbox, founding: bool
+) -> Setup:
+    """Check create-once. A node whose key may not delete only contributes, as closers sweep."""
+    may_delete = await host.call(admission.probe(mailbox, founding))
+    if may_delete or not setup.options.closes_rounds:
+        return setup
+    logging.getLogger("gradientmail").warning(
+        "These credentials may not delete in %s, so %r closes no rounds. Another node has to.",
+        mailbox.url,
+        setup.learner,
+    )
+    return dataclasses.replace(
+        setup, options=dataclasses.replace(setup.options, closes_rounds=False)
+    )
 
 
 async def _found(

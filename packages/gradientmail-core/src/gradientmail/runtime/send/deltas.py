@@ -52,6 +52,10 @@ class Deltas:
         self._encoded[fragment] = delta
         self._states[fragment] = state
 
+    def forget(self) -> None:
+        """Let go of the encoded deltas, once the node has stopped."""
+        self._encoded = [None] * len(self._encoded)
+
     def state(self, fragment: int) -> State:
         """Where the fragment's delta is."""
         return self._states[fragment]

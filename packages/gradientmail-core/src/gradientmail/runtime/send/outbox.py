@@ -109,6 +109,10 @@ class Outbox:
         """Whether the codec holds back some of the fragment's work. Either thread may ask."""
         return self._residuals[fragment].values is not None
 
+    def forget(self) -> None:
+        """Let go of the residuals, once the node has stopped."""
+        self._residuals = [Residual()] * self._run.fragments
+
     def warn_of_overload(self, seconds: float) -> None:
         """Advise the user, now and then, if one transfer of ``seconds`` overloads the link."""
         excess = overload(seconds, self._pacing.expected_gap())
