@@ -10,6 +10,7 @@ from packaging.requirements import Requirement
 
 ROOT = Path(__file__).parents[1]
 HEAVY = {"torch", "mlx", "jax", "obstore", "boto3", "botocore", "typer", "click", "rich", "pytest"}
+MLX_EXTRAS = {"cpu": "mlx", "cuda12": "mlx-cuda12", "cuda13": "mlx-cuda13"}
 
 
 def read(folder):
@@ -49,10 +50,18 @@ def test_the_bundle_needs_what_its_members_need_with_frameworks_as_extras():
     extras = {name: outside_needs(name) - outside_needs("core") for name in ("torch", "mlx")}
     for member in MEMBERS.values():
         for name, lines in member["project"].get("optional-dependencies", {}).items():
-            extras.setdefault(name, set()).update(lines)
+            extras.setdefault(MLX_EXTRAS.get(name, name), set()).update(lines)
 
     assert set(BUNDLE["project"]["dependencies"]) == outside_needs("core", "s3")
     assert {k: set(v) for k, v in BUNDLE["project"]["optional-dependencies"].items()} == extras
+
+
+@pytest.mark.parametrize("extra", [None, "mlx-cuda12", "mlx-cuda13"])
+def test_a_cuda_build_of_mlx_can_be_had_without_the_cpu_build_that_overwrites_it(extra):
+    needs = BUNDLE["project"]["optional-dependencies"][extra] if extra else outside_needs("mlx")
+    builds = {build for line in needs for build in Requirement(line).extras}
+
+    assert builds == ({extra.removeprefix("mlx-")} if extra else set())
 
 
 def test_the_bundle_repeats_every_entry_point_and_script():

@@ -34,6 +34,7 @@ def loopback_environment(endpoint: str) -> dict[str, str]:
         "AZURE_STORAGE_ACCOUNT_KEY": AZURE_KEY,
         "AZURE_STORAGE_ENDPOINT": f"{endpoint}/{AZURE_ACCOUNT}",
         "AZURE_MSI_ENDPOINT": endpoint,
+        "GRADIENTMAIL_HF_ENDPOINT": endpoint,
         "GOOGLE_SERVICE_ACCOUNT_KEY": json.dumps(
             google | {"gcs_base_url": endpoint, "disable_oauth": True}
         ),

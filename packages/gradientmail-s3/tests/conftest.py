@@ -18,9 +18,10 @@ class Handler(BaseHTTPRequestHandler):
         self.send_header("ETag", '"tag"')
         self.send_header("Last-Modified", self.date_time_string())
         self.end_headers()
-        self.wfile.write(self.server.body)
+        if self.command != "HEAD":
+            self.wfile.write(self.server.body)
 
-    do_GET = do_PUT = do_POST = do_DELETE = answer
+    do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = answer
 
     def log_message(self, *_):
         pass

@@ -7,9 +7,10 @@ import traceback
 
 import pytest
 
-from gradientmail.errors import ConfigurationError, MailboxError
+from gradientmail.errors import ConfigurationError, MailboxError, MailboxUnavailableError
 from gradientmail.mailbox import open_mailbox
 from gradientmail_s3 import AzureMailbox, S3Mailbox
+from support.runs import wait_until
 
 SECRET = "hunter2"
 
@@ -162,6 +163,64 @@ def test_temporary_credentials_from_a_process_carry_their_token(
     configure("[default]", f"credential_process=cat {tmp_path / 'given'}")
     assert signer(server, S3Mailbox("bucket"))[0] == "TEMP"
     assert server.requests[-1].headers["X-Amz-Security-Token"] == "token"
+
+
+@pytest.fixture
+def store_key(tmp_path, monkeypatch, no_keys):
+    monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(file := tmp_path / "credentials"))
+    return lambda key: file.write_text(
+        f"[default]\naws_access_key_id={key}\naws_secret_access_key=x"
+    )
+
+
+def test_credentials_that_are_refreshed_in_their_file_are_taken_up(server, store_key):
+    store_key("FIRST")
+    mailbox = S3Mailbox("bucket")
+    assert signer(server, mailbox)[0] == "FIRST"
+    store_key("SECOND")
+
+    wait_until(lambda: signer(server, mailbox)[0] == "SECOND", pause=0.1)
+
+
+@pytest.mark.parametrize("code", ["ExpiredToken", "InvalidAccessKeyId"])
+def test_a_profiles_key_that_stops_working_is_waited_for_and_a_wrong_one_is_not(
+    server, store_key, code
+):
+    store_key("KEY")
+    signer(server, worked := S3Mailbox("bucket"))
+    server.status, server.body = 403, f"<Error><Code>{code}</Code></Error>".encode()
+
+    for mailbox, kind in (worked, MailboxUnavailableError), (S3Mailbox("bucket"), MailboxError):
+        assert type(refusal(MailboxError, "credentials", mailbox.list_sync)) is kind
+
+
+@pytest.mark.parametrize("said_by", ["argument", "variable", "profile"])
+@pytest.mark.parametrize("host", ["localhost", "bucket.localhost"])
+def test_virtual_hosted_requests_name_the_bucket_in_the_host(
+    server, configure, monkeypatch, said_by, host
+):
+    # The server is the proxy too, so that no name has to be resolved.
+    for name, value in {"http_proxy": server.endpoint, "no_proxy": ""}.items():
+        monkeypatch.setenv(name, value)
+        monkeypatch.setenv(name.upper(), value)
+    monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://{host}:{server.server_port}")
+    configure(
+        "[default]",
+        "aws_access_key_id=A",
+        "aws_secret_access_key=x",
+        "s3=",
+        " addressing_style=virtual",
+    )
+    if said_by == "variable":
+        monkeypatch.setenv("AWS_VIRTUAL_HOSTED_STYLE_REQUEST", "true")
+    arguments = {"argument": {"virtual_hosted": True}, "profile": {"profile": "default"}}
+    S3Mailbox("bucket", "run", **arguments.get(said_by, {})).put_sync("key", b"x")
+
+    assert server.requests[-1].path == f"http://bucket.localhost:{server.server_port}/run/key"
+
+
+def test_virtual_hosted_addressing_of_a_numeric_address_is_refused():
+    refusal(ConfigurationError, "numeric address", lambda: S3Mailbox("b", virtual_hosted=True))
 
 
 def test_a_failing_credential_process_is_named_without_its_output(server, no_keys, configure):

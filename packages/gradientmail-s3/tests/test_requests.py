@@ -73,6 +73,27 @@ def test_a_key_that_a_bulk_delete_refuses_is_an_error(server, mailbox):
         mailbox.delete_sync(["a", "b"])
 
 
+@pytest.mark.parametrize("code", ["InternalError", "ServiceUnavailable", "OperationAborted"])
+def test_a_key_that_a_bulk_delete_fails_on_is_worth_another_try(server, mailbox, code):
+    failure = f"<Error><Key>run/a</Key><Code>{code}</Code><Message>Again</Message></Error>"
+    server.body = f"<DeleteResult>{failure}</DeleteResult>".encode()
+    with pytest.raises(MailboxUnavailableError, match="busy or failing"):
+        mailbox.delete_sync(["a", "b"])
+
+
+def test_asking_whether_an_object_is_there_downloads_nothing(server, mailbox):
+    server.body = b"there"
+    with pytest.raises(CorruptObjectError, match="has 5 bytes"):
+        mailbox.get_sync("key", limit=0)
+    server.status = 404
+    assert mailbox.get_sync("key", limit=0) is None
+    assert [asked.command for asked in server.requests] == ["HEAD", "HEAD"]
+
+    server.status, server.body = 400, b"<Error><Code>ExpiredToken</Code></Error>"
+    with pytest.raises(MailboxError, match="expired"):
+        mailbox.get_sync("key", limit=0)
+
+
 def test_a_limited_listing_fetches_no_further_page(server, mailbox):
     server.body = page(["run/a", "run/b"], "<NextContinuationToken>x</NextContinuationToken>")
     assert len(mailbox.list_sync(limit=2)) == 2

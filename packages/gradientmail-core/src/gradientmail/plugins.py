@@ -30,6 +30,7 @@ _DISTRIBUTIONS = {
     "mlx": "gradientmail-mlx",
     "s3": "gradientmail-s3",
     "az": "gradientmail-s3",
+    "hf": "gradientmail-s3",
 }
 
 

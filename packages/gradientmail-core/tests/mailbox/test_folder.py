@@ -12,6 +12,7 @@ import pytest
 
 from gradientmail.errors import MailboxError, MailboxUnavailableError
 from gradientmail.mailbox.folder import FolderMailbox
+from support.runs import join, loaded, model, train
 
 
 @pytest.fixture
@@ -187,3 +188,47 @@ def test_emptied_folders_go_even_while_others_write_to_them(mailbox, root, monke
     with ThreadPoolExecutor(3) as pool:
         list(pool.map(churn, "abc"))
     assert not list((root / "deltas").iterdir())
+
+
+def denied(winerror=None):
+    error = PermissionError(errno.EACCES, "Access is denied")
+    error.winerror = winerror
+    return error
+
+
+@pytest.mark.parametrize("winerror", [5, 32, None])
+def test_a_session_outlasts_files_that_are_open_elsewhere_on_windows(
+    tmp_path, monkeypatch, winerror
+):
+    monkeypatch.setattr("gradientmail.mailbox.folder._WINDOWS", True)
+    session = join(arrays := model(), tmp_path, overlap_steps=0)
+    refused = set()
+
+    def at_the_second_try(call):
+        def attempt(*paths, **options):
+            if ".drafts" not in str(paths[-1]) and (call, paths[-1]) not in refused:
+                refused.add((call, paths[-1]))
+                raise denied(winerror)
+            return call(*paths, **options)
+
+        return attempt
+
+    with monkeypatch.context() as patch, session:
+        patch.setattr(os, "replace", at_the_second_try(os.replace))
+        patch.setattr(os, "unlink", at_the_second_try(os.unlink))
+        train(session, arrays, 5)
+
+    assert {call.__name__ for call, _ in refused} == {"replace", "unlink"}
+    assert loaded(tmp_path, arrays)["a"].tolist() == [5] * 4
+
+
+def test_a_folder_that_was_never_writable_on_windows_fails_at_once(tmp_path, monkeypatch):
+    def refuse(*_):
+        raise denied(5)
+
+    monkeypatch.setattr("gradientmail.mailbox.folder._WINDOWS", True)
+    monkeypatch.setattr(os, "replace", refuse)
+    with pytest.raises(MailboxError, match="able to read and write") as caught:
+        FolderMailbox(tmp_path).put_sync("key", b"")
+
+    assert type(caught.value) is MailboxError

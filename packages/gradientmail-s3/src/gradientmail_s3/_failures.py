@@ -6,17 +6,23 @@ error codes and fixed phrases leave this module.
 """
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from obstore import exceptions
 
 
 @dataclass(frozen=True)
 class Failure:
-    """Why a request failed and what to do. A ``passing`` one is worth another try."""
+    """Why a request failed and what to do.
+
+    Attributes:
+        passing: Whether it is worth another try.
+        of_credentials: Whether fresh credentials would cure it.
+    """
 
     reason: str
     passing: bool = False
+    of_credentials: bool = False
 
 
 class CredentialsError(Exception):
@@ -27,8 +33,13 @@ class CredentialsError(Exception):
 
 
 _NO_BUCKET = Failure("the bucket does not exist. Check its name, or create it")
-_WRONG_KEY = Failure("the store does not accept the credentials. Check the key and its secret")
-_EXPIRED = Failure("the credentials have expired. Renew them and start again")
+_WRONG_KEY = Failure(
+    "the store does not accept the credentials. Check the key and its secret", of_credentials=True
+)
+_EXPIRED = Failure(
+    "the credentials have expired. Renew them, and start again unless they are a profile's",
+    of_credentials=True,
+)
 _WRONG_REGION = Failure("the bucket is in another region. Pass region= or set AWS_REGION")
 _DENIED = Failure(
     "access is denied. Check the credentials, and that they may get, put, delete and list here"
@@ -84,7 +95,7 @@ def diagnose(error: Exception, verb: str, worked_before: bool) -> Failure:
     """What ``error`` means. ``worked_before`` tells an outage from a setup that never worked."""
     text = str(error)
     if told := re.search(r"<<(passing|final):(.*?)>>", text):
-        return Failure(told[2], told[1] == "passing")
+        return Failure(told[2], told[1] == "passing", of_credentials=True)
     if _METADATA.search(text):
         return Failure(
             "no credentials were found, and this machine's metadata service gave none. Put a key"
@@ -94,9 +105,12 @@ def diagnose(error: Exception, verb: str, worked_before: bool) -> Failure:
     code = _code(text)
     if status := re.search(r"status code: (\d{3})", text):
         failure = _BY_CODE.get(code) or _by_status(int(status[1]), verb)
-        return Failure(f"{failure.reason} (HTTP {status[1]} {code}".rstrip() + ")", failure.passing)
+        return replace(failure, reason=f"{failure.reason} (HTTP {status[1]} {code}".rstrip() + ")")
     if refused := re.search(r"DeleteObjects request failed.*\(code: (\w{1,60})\)", text):
-        return _BY_CODE.get(refused[1], _DENIED)
+        return _within_a_bulk_delete(refused[1])
+    if "Server returned error response" in text:
+        # S3 may fail a request that it has already answered with 200.
+        return _BY_CODE.get(code, _BUSY)
     if "BareRedirect" in text:
         return _WRONG_REGION
     if isinstance(error, NotImplementedError | exceptions.NotSupportedError):
@@ -111,6 +125,13 @@ def diagnose(error: Exception, verb: str, worked_before: bool) -> Failure:
 def _code(text: str) -> str:
     match = re.search(r"<Code>([A-Za-z]{1,60})</Code>", text)
     return match[1] if match else ""
+
+
+def _within_a_bulk_delete(code: str) -> Failure:
+    """One key's error has no status, and stores have many words for a passing one."""
+    if re.search("Denied|Forbidden|Unauthorized|NotAllowed|Disabled|Locked|Retention", code):
+        return _DENIED
+    return _BY_CODE.get(code) or replace(_BUSY, reason=f"{_BUSY.reason} ({code})")
 
 
 def _by_status(status: int, verb: str) -> Failure:

@@ -39,6 +39,17 @@ def check_place(bucket: str, prefix: str) -> tuple[str, str]:
     )
 
 
+def with_bucket_as_host(endpoint: str, bucket: str) -> str:
+    """The endpoint for virtual-hosted requests. obstore expects the bucket to be in it already."""
+    scheme, _, rest = endpoint.partition("://")
+    if re.match(r"\[|[0-9.]+(:|/|$)", rest):
+        raise ConfigurationError(
+            "Virtual-hosted addressing needs an endpoint with a host's name, and this one has a"
+            " numeric address. Use the name, or unset AWS_VIRTUAL_HOSTED_STYLE_REQUEST."
+        )
+    return endpoint if rest.startswith(f"{bucket}.") else f"{scheme}://{bucket}.{rest}"
+
+
 def check_endpoint(endpoint: str | None) -> str | None:
     """The endpoint without a trailing slash, or None if there is none.
 

@@ -9,7 +9,7 @@ from obstore.exceptions import BaseError
 from obstore.store import S3Store
 
 from gradientmail.errors import ConfigurationError
-from gradientmail_s3._locations import check_endpoint, check_place
+from gradientmail_s3._locations import check_endpoint, check_place, with_bucket_as_host
 from gradientmail_s3._store import ObjectStoreMailbox, client_settings
 
 if TYPE_CHECKING:
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from gradientmail_s3._profiles import Profile
 
 _KEYS = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY")
+_VIRTUAL = "AWS_VIRTUAL_HOSTED_STYLE_REQUEST"
 # With any of these obstore needs neither a key nor the metadata service.
 _KEYLESS = (
     "AWS_WEB_IDENTITY_TOKEN_FILE",
@@ -30,7 +31,8 @@ class S3Mailbox(ObjectStoreMailbox):
     """Holds a run under ``prefix`` in an existing bucket. Constructing it sends no request.
 
     ``endpoint_url`` is for R2, MinIO and the like. Arguments come before the ``AWS_*`` variables,
-    and those before the profile, which needs boto3.
+    and those before the profile, which needs boto3. ``virtual_hosted`` puts the bucket into the
+    host's name, for stores that take no other form.
     """
 
     def __init__(
@@ -41,6 +43,7 @@ class S3Mailbox(ObjectStoreMailbox):
         region: str | None = None,
         endpoint_url: str | None = None,
         profile: str | None = None,
+        virtual_hosted: bool | None = None,
     ) -> None:
         bucket, prefix = check_place(bucket, prefix)
         endpoint = endpoint_url or _first("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT")
@@ -51,8 +54,12 @@ class S3Mailbox(ObjectStoreMailbox):
             found = _find_profile(profile, needed=not signed_by_environment)
         if found is not None:
             endpoint, region = endpoint or found.endpoint, region or found.region
+        if virtual_hosted is None:
+            virtual_hosted = _is_on(_VIRTUAL, otherwise=found is not None and found.virtual_hosted)
         endpoint = check_endpoint(endpoint)
-        config = _config(region or "us-east-1", endpoint)
+        if endpoint and virtual_hosted:
+            endpoint = with_bucket_as_host(endpoint, bucket)
+        config = _config(region or "us-east-1", endpoint, bool(virtual_hosted))
         url = f"s3://{bucket}/{prefix}".rstrip("/")
         try:
             store = S3Store(
@@ -67,21 +74,25 @@ class S3Mailbox(ObjectStoreMailbox):
         if store is None:
             raise ConfigurationError(f"Cannot open {url}: an AWS_* variable has an invalid value.")
         super().__init__(store, url, endpoint=endpoint)
+        self._renewable = found is not None and not signed_by_environment
 
 
 def _first(*names: str) -> str | None:
     return next(filter(None, map(os.environ.get, names)), None)
 
 
-def _is_on(name: str) -> bool:
-    return os.environ.get(name, "").lower() in ("1", "true", "yes", "on")
+def _is_on(name: str, otherwise: bool = False) -> bool:
+    if not os.environ.get(name):
+        return otherwise
+    return os.environ[name].lower() in ("1", "true", "yes", "y", "on")
 
 
-def _config(region: str, endpoint: str | None) -> "S3Config":
+def _config(region: str, endpoint: str | None, virtual_hosted: bool) -> "S3Config":
     if not isinstance(region, str) or not re.fullmatch(r"[A-Za-z0-9_-]+", region):
         raise ConfigurationError("The region must be a name such as 'eu-west-1', or 'auto' for R2.")
     # Create-once is the run's only arbiter, whatever AWS_CONDITIONAL_PUT says.
     config: S3Config = {"region": region, "conditional_put": "etag"}
+    config["virtual_hosted_style_request"] = virtual_hosted
     if endpoint:
         # obstore lets AWS_ENDPOINT_URL_S3 override a plain ``endpoint``.
         config["endpoint"] = config["aws_endpoint_url_s3"] = endpoint

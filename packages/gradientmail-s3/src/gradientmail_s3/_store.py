@@ -1,5 +1,6 @@
 """A mailbox over any obstore store."""
 
+import contextlib
 import ctypes
 import itertools
 import os
@@ -60,8 +61,11 @@ class ObjectStoreMailbox(BlockingMailbox):
     def __init__(self, store: "ObjectStore", url: str, *, endpoint: str | None = None) -> None:
         self._store = store
         self._url = url
+        self._endpoint = endpoint
         self._where = f"{url} at {endpoint}" if endpoint else url
         self._worked = False
+        # Whether the user can renew the credentials while this process runs.
+        self._renewable = False
 
     def __del__(self, _getpid: Callable[[], int] = os.getpid) -> None:
         if self._client_process not in (None, _getpid()) and hasattr(self, "_store"):
@@ -73,11 +77,15 @@ class ObjectStoreMailbox(BlockingMailbox):
     def url(self) -> str:
         return self._url
 
+    @property
+    def endpoint(self) -> str | None:
+        """The server, unless it is the one that the URL's scheme implies."""
+        return self._endpoint
+
     def get_sync(self, key: str, limit: int | None = None) -> memoryview | None:
-        def get() -> memoryview | None:
+        def get(head: bool) -> memoryview | None:
             try:
-                # With a limit of 0, the caller only asks whether the object is there.
-                result = obstore.get(self._store, key, options={"head": limit == 0})
+                result = obstore.get(self._store, key, options={"head": head})
             except FileNotFoundError as error:
                 if is_missing_key(error):
                     return None
@@ -85,7 +93,11 @@ class ObjectStoreMailbox(BlockingMailbox):
             check_size(key, result.meta["size"], limit)
             return memoryview(result.bytes())
 
-        return self._request("read", repr(key), get)
+        if limit == 0:
+            # The caller only asks whether it is there. A refused HEAD does not say why.
+            with contextlib.suppress(MailboxError):
+                return self._request("read", repr(key), lambda: get(head=True))
+        return self._request("read", repr(key), lambda: get(head=False))
 
     def put_sync(self, key: str, data: Data) -> None:
         self._request("write", repr(key), lambda: self._put(key, data, "overwrite"))
@@ -149,7 +161,8 @@ class ObjectStoreMailbox(BlockingMailbox):
             self._worked = True
             return result
         # Raised outside the handler, so that obstore's error is not even the hidden context.
-        kind = MailboxUnavailableError if failure.passing else MailboxError
+        awaits_renewal = failure.of_credentials and self._renewable and self._worked
+        kind = MailboxUnavailableError if failure.passing or awaits_renewal else MailboxError
         raise kind(f"Cannot {verb} {what} in {self._where}: {failure.reason}.")
 
 

@@ -33,6 +33,8 @@ _CURES = {
 }
 _NO_LINKS = {errno.EPERM, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS, errno.EXDEV}
 _WRITES_PER_SWEEP = 1000
+_WINDOWS = os.name == "nt"
+_SHARING_VIOLATIONS = (32, 33)
 
 
 class FolderMailbox(BlockingMailbox):
@@ -55,6 +57,7 @@ class FolderMailbox(BlockingMailbox):
             raise ConfigurationError(f"The path {str(self._root)!r} holds a NUL. Remove it.")
         self._drafts = self._root / ".drafts"
         self._writes = itertools.count()
+        self._verbs_that_worked: set[str] = set()
 
     @classmethod
     def from_url(cls, url: str) -> Self:
@@ -147,10 +150,22 @@ class FolderMailbox(BlockingMailbox):
         except OSError as error:
             what = repr(key) if key else "the objects"
             said = f"Cannot {verb} {what} in {self._root}: {error.strerror}."
+            if self._is_in_use(error, verb):
+                raise MailboxUnavailableError(f"{said} Another program has it open.") from error
             if error.errno in _PASSING:
                 raise MailboxUnavailableError(f"{said} Check that it is mounted.") from error
             cure = _CURES.get(error.errno or 0, "Check the path and its disk.")
             raise MailboxError(f"{said} {cure}") from error
+        self._verbs_that_worked.add(verb)
+
+    def _is_in_use(self, error: OSError, verb: str) -> bool:
+        """Windows neither replaces nor deletes a file that a reader or a virus scanner has open.
+
+        It often calls that "access denied", which is believed only if it is the first answer.
+        """
+        if getattr(error, "winerror", None) in _SHARING_VIOLATIONS:
+            return True
+        return _WINDOWS and isinstance(error, PermissionError) and verb in self._verbs_that_worked
 
 
 def _walk(folder: str | Path, prefix: str) -> Generator[Entry, None, None]:
