@@ -47,3 +47,14 @@ def test_doctor_reports_credentials_that_the_store_refuses(cli, minio_url, monke
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "dummy-wrong-key")
     said = cli("doctor", minio_url, status=1)
     assert "FAIL  reading" in said.out and "dummy-wrong-key" not in said.out + said.error
+
+
+def test_doctor_bills_the_users_settings_at_the_users_prices(cli, tmp_path):
+    model = ("--parameters", "100M", "--step-seconds", 0.5, "--sync-every", 160, "--codec", "int8")
+    said = cli("doctor", tmp_path, *model, "--price", "Downloads = $0.09").out
+
+    assert "Dollars per node per day" in said and "far cheaper" in said
+    assert [line.split()[-1] for line in said.splitlines() if "(here)" in line] == ["$14.70"]
+    assert (
+        "decimal point" in cli("doctor", tmp_path, *model, "--price", "reads=0,4", status=1).error
+    )

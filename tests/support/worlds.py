@@ -14,9 +14,11 @@ from gradientmail.testing.simulation.store import WatchedStore
 class World:
     """A run without faults of its own, for stories that would take minutes on a real clock."""
 
-    def __init__(self, store=None, width=64, retention=None, bowls=False, **settings):
+    def __init__(
+        self, store=None, width=64, retention=None, bowls=False, part_size=1 << 20, **settings
+    ):
         algorithm = gm.DiLoCo(**{"sync_every": 20, "fragments": 2, **settings})
-        self.job = Job(algorithm=algorithm, width=width, part_size=1 << 20, bowls=bowls)
+        self.job = Job(algorithm=algorithm, width=width, part_size=part_size, bowls=bowls)
         self.store, self.lives, self._retention = store or WatchedStore(), [], retention
         self.audit = Audit(self.job, self.store, self.lives)
 

@@ -35,9 +35,7 @@ def patient(deadline=15, **faults):
 
 
 def large_world(**settings):
-    world = World(width=WIDTH, fragments=4, sync_every=10**6, **settings)
-    world.job = dataclasses.replace(world.job, part_size=1 << 15)
-    return world
+    return World(width=WIDTH, part_size=1 << 15, fragments=4, sync_every=10**6, **settings)
 
 
 async def joined(life):

@@ -20,6 +20,11 @@ def duration(seconds: float) -> str:
     return f"{seconds / 86400:,.1f} days"
 
 
+def dollars(amount: float) -> str:
+    """An amount of money, with a third decimal if it would otherwise read as nothing."""
+    return f"${amount:.3f}" if 0 < amount < 0.095 else f"${amount:,.2f}"
+
+
 def counted(number: int, noun: str) -> str:
     """A number with its noun, in the plural unless it is one."""
     return f"{number:,} {noun}{'' if number == 1 else 's'}"

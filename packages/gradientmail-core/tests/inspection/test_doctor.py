@@ -77,6 +77,16 @@ def test_a_plugin_whose_framework_is_missing_or_broken_says_so(monkeypatch, erro
     assert check.passed == passed and words in check.detail
 
 
+def test_two_builds_of_mlx_are_a_failed_check(tmp_path, monkeypatch):
+    for name in ("mlx-cpu", "mlx-cuda-12"):
+        (folder := tmp_path / f"{name.replace('-', '_')}-1.dist-info").mkdir()
+        (folder / "METADATA").write_text(f"Name: {name}\nVersion: 1\n")
+    monkeypatch.syspath_prepend(tmp_path)
+
+    (failed,) = [check for check in inspection.doctor(MemoryMailbox()).checks if not check.passed]
+    assert "mlx-cpu and mlx-cuda-12 overwrite each other" in failed.detail
+
+
 def test_a_scheme_without_a_plugin_is_a_failed_check():
     assert "No installed plugin" in inspection.doctor("unheard://of").checks[-1].detail
 

@@ -16,6 +16,7 @@ from gradientmail.cli import (
     doctor,
     export,
     launch,
+    policy,
     serve,
     status,
     steering,
@@ -30,7 +31,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 _COMMANDS: dict[str, tuple[Callable[..., None], ...]] = {
-    "Set up": (doctor.doctor, demo.demo, launch.launch, serve.serve),
+    "Set up": (doctor.doctor, demo.demo, launch.launch, serve.serve, policy.policy),
     "Look at a run": (status.status, status.watch, status.report),
     "Steer a run": (steering.stop, steering.resume, steering.set_, steering.evict),
     "Get the model": (export.export, export.attach, export.verify, compare.compare),

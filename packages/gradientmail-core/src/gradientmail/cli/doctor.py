@@ -6,14 +6,16 @@ import msgspec
 import typer
 
 from gradientmail import inspection
+from gradientmail.algorithms.auto import Auto
 from gradientmail.cli import terminal
 from gradientmail.cli.terminal import AsJson
-from gradientmail.display import size
+from gradientmail.display import dollars, size
 from gradientmail.errors import ConfigurationError, GradientMailError
-from gradientmail.inspection import Plan
+from gradientmail.inspection import Bill, Plan
 
 _MULTIPLES = {"k": 1e3, "m": 1e6, "b": 1e9}
 _COLUMNS = ("codec", "sync_every", "up a day", "down a day", "requests a day")
+_BILL_COLUMNS = ("store", "requests", "downloads", "storage", "total")
 
 
 def doctor(
@@ -23,15 +25,30 @@ def doctor(
     ] = None,
     step_seconds: Annotated[float | None, typer.Option(help="The time of one step.")] = None,
     learners: Annotated[int, typer.Option(help="How many machines will train.")] = 4,
+    sync_every: Annotated[int | None, typer.Option(help="Bill this interval.")] = None,
+    codec: Annotated[str | None, typer.Option(help="Bill this codec.")] = None,
+    fragments: Annotated[int | None, typer.Option(help="Bill so many fragments.")] = None,
+    price: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAME=DOLLARS",
+            help="Your own price for writes or reads (a million), downloads (a GB) or storage (a"
+            " GB for a month). May be repeated.",
+        ),
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Check the plugins and a store, measure the link, and suggest settings for a model."""
+    """Check the plugins, a store and the link to it. Suggest settings, and estimate the bill."""
+    settings = {"sync_every": sync_every, "codec": codec, "fragments": fragments}
+    named = {name: value for name, value in settings.items() if value is not None}
     with terminal.progress() as bar:
         found = inspection.doctor(
             url,
             parameters=None if parameters is None else _count(parameters),
             step_seconds=step_seconds,
             learners=learners,
+            algorithm=Auto(**named) if named else None,
+            prices=dict(map(_price, price or ())),
             on_progress=bar,
         )
     if as_json:
@@ -43,8 +60,12 @@ def doctor(
             terminal.say(f"{verdict:<6}{check.name:<{width}}  {check.detail}")
         if found.plans:
             _suggest(found.plans)
+        if found.bill:
+            _show(found.bill)
         elif found.ok:
-            terminal.say("", "Add --parameters and --step-seconds for suggested settings.")
+            terminal.say(
+                "", "Add --parameters and --step-seconds for suggested settings and the bill."
+            )
     for check in found.checks:
         if not check.passed:
             raise GradientMailError(f"The check {check.name!r} failed: {check.detail}")
@@ -65,6 +86,32 @@ def _suggest(plans: tuple[Plan, ...]) -> None:
     terminal.say("", "What this link carries, with estimates for one learner:")
     terminal.console().print(terminal.table(_COLUMNS, rows))
     terminal.say("", f'Suggested: gm.Auto(sync_every={best.sync_every}, codec="{best.codec}")')
+
+
+def _show(bill: Bill) -> None:
+    rows = [
+        (
+            one.store + (" (here)" if one is bill.here else ""),
+            *map(dollars, (one.requests, one.downloads, one.storage, one.total)),
+        )
+        for one in filter(None, (bill.here, *bill.elsewhere))
+    ]
+    terminal.say("", f"Dollars per node per day, with {bill.settings}:")
+    terminal.console().print(terminal.table(_BILL_COLUMNS, rows))
+    terminal.say(f"These are {bill.prices}. Give your own with --price.")
+    if bill.advice:
+        terminal.say("", bill.advice)
+
+
+def _price(text: str) -> tuple[str, float]:
+    name, _, amount = text.partition("=")
+    try:
+        return name.strip().lower(), float(amount.strip().removeprefix("$"))
+    except ValueError:
+        raise ConfigurationError(
+            f"--price takes a name and dollars with a decimal point, such as downloads=0.05, not"
+            f" {text!r}."
+        ) from None
 
 
 def _count(text: str) -> int:

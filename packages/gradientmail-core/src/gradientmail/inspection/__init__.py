@@ -13,7 +13,9 @@ from gradientmail.inspection._changing.export import Export, export
 from gradientmail.inspection._changing.fork import Fork, fork
 from gradientmail.inspection._changing.gc import Collection, gc
 from gradientmail.inspection._changing.pins import CheckpointInfo, checkpoints, pin, unpin
-from gradientmail.inspection._looking.doctor import Check, Diagnosis, doctor
+from gradientmail.inspection._looking.billing import Bill, Charges
+from gradientmail.inspection._looking.doctor import Diagnosis, doctor
+from gradientmail.inspection._looking.examination import Check
 from gradientmail.inspection._looking.learners import LearnerStatus
 from gradientmail.inspection._looking.metrics import Evaluation, MetricStatus, evaluations
 from gradientmail.inspection._looking.planning import Link, Plan
@@ -23,6 +25,8 @@ from gradientmail.inspection._looking.status import Status, status, watch
 
 __all__ = [
     "Audit",
+    "Bill",
+    "Charges",
     "Check",
     "CheckpointInfo",
     "Collection",

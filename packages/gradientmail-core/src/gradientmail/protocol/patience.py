@@ -1,8 +1,9 @@
 """Deadlines and retries for every request."""
 
 import asyncio
+import contextlib
 import functools
-from collections.abc import Callable, Coroutine, Sequence, Set
+from collections.abc import Callable, Coroutine, Iterator, Sequence, Set
 from typing import Any, TypeAlias, TypeVar
 
 from gradientmail.clock import Clock
@@ -20,6 +21,17 @@ _FIRST = asyncio.FIRST_COMPLETED
 _SHORTEST_WAIT = 0.001
 _LONGEST_PAUSE = 2.0
 _LISTING_SECONDS = 1800.0
+
+
+@contextlib.contextmanager
+def unless_refused() -> Iterator[None]:
+    """Skip the rest of a block whose write the store refuses. An outage still raises."""
+    try:
+        yield
+    except MailboxUnavailableError:
+        raise
+    except MailboxError:
+        pass
 
 
 class PatientMailbox(Mailbox):
@@ -70,13 +82,10 @@ class PatientMailbox(Mailbox):
 
     async def discard(self, keys: Sequence[str]) -> bool:
         """Delete objects that do no harm if they stay. False if these credentials may not."""
-        try:
+        with unless_refused():
             await self.delete(keys)
-        except MailboxUnavailableError:
-            raise
-        except MailboxError:
-            return False
-        return True
+            return True
+        return False
 
     async def list(self, prefix: str = "", limit: int | None = None) -> Sequence[Entry]:
         return await self._ask(functools.partial(self._inner.list, prefix, limit), self.link.down)

@@ -1,49 +1,40 @@
-"""Finding out whether this machine and a store can carry a run."""
+"""Finding out whether this machine and a store can carry a run, and what that costs."""
 
 import contextlib
-import os
-import secrets
-import statistics
-import time
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from importlib import metadata
 
 from gradientmail import plugins
-from gradientmail.display import duration, size
-from gradientmail.errors import ConfigurationError, GradientMailError, MailboxError
+from gradientmail.algorithms import DiLoCo
+from gradientmail.algorithms.auto import Auto, choose
+from gradientmail.errors import ConfigurationError, GradientMailError
+from gradientmail.inspection._looking import prices as price_table
+from gradientmail.inspection._looking.billing import Bill, bill
+from gradientmail.inspection._looking.examination import Check, Examination
 from gradientmail.inspection._looking.planning import Link, Plan, plans
-from gradientmail.inspection._work import Meter, OnProgress
+from gradientmail.inspection._looking.status import Status, status
+from gradientmail.inspection._work import OnProgress
 from gradientmail.learner.background import run_blocking
-from gradientmail.limits import MAX_LEARNERS, MAX_NOTE_BYTES, MAX_PARAMETERS
-from gradientmail.loading import open_patiently
+from gradientmail.limits import MAX_LEARNERS, MAX_PARAMETERS
 from gradientmail.mailbox import Location
-from gradientmail.protocol import keys
-from gradientmail.protocol.concurrency import each
-from gradientmail.protocol.patience import PatientMailbox
-from gradientmail.runtime.join import admission, probing
 from gradientmail.settings import positive, whole
 
-_RACES, _RACERS = 8, 8
-# Payloads travel as parts of up to 4 MiB, a few at a time. A slow link is measured with less.
-_STREAMS, _PART_SIZES, _ENOUGH_SECONDS = 4, (1 << 16, 1 << 19, 1 << 22), 1.0
-
-
-@dataclass(frozen=True)
-class Check:
-    """One thing that was tried, and what came of it."""
-
-    name: str
-    passed: bool
-    detail: str
+_MLX_BUILDS = {"mlx-cpu", "mlx-cuda", "mlx-cuda-12", "mlx-cuda-13"}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Diagnosis:
-    """The checks up to the first of the store's that failed, the link, and a plan by codec."""
+    """The checks up to the first of the store's that failed, the link, and a plan by codec.
+
+    Attributes:
+        bill: What a node costs, if the model and its pace are known.
+    """
 
     checks: tuple[Check, ...]
     link: Link | None
     plans: tuple[Plan, ...]
+    bill: Bill | None = None
 
     @property
     def ok(self) -> bool:
@@ -57,25 +48,80 @@ def doctor(
     parameters: int | None = None,
     step_seconds: float | None = None,
     learners: int = 4,
+    algorithm: Auto | DiLoCo | None = None,
+    prices: Mapping[str, float] | None = None,
     on_progress: OnProgress = None,
 ) -> Diagnosis:
     """Check the plugins and the store, and measure the link. Failures are in the result.
 
     It writes up to 20 MB under ``probes/`` and deletes it again, which disturbs no run. Given a
-    model's trainable ``parameters`` and its ``step_seconds``, it also suggests settings.
+    model's trainable ``parameters`` and its ``step_seconds``, it also suggests settings and
+    estimates the bill. A run in the mailbox supplies whichever of them is left out.
+
+    Args:
+        algorithm: The settings to bill. What it does not name is the run's, or else as suggested.
+        prices: Dollars that replace this store's in the table: ``writes`` and ``reads`` by the
+            million, ``downloads`` by the GB, and ``storage`` by the GB and month.
     """
-    if (parameters is None) != (step_seconds is None):
-        raise ConfigurationError("A suggestion needs the parameters and the step time. Give both.")
     learners = whole("learners", learners, 1, MAX_LEARNERS)
     if parameters is not None:
         parameters = whole("parameters", parameters, 1, MAX_PARAMETERS)
+    if step_seconds is not None:
         step_seconds = positive("step_seconds", step_seconds)
-    examination = _Examination(mailbox)
+    if not isinstance(algorithm, Auto | DiLoCo | None):
+        raise ConfigurationError(
+            f"algorithm must be gm.DiLoCo(...) or gm.Auto(...), not {algorithm!r}."
+        )
+    overrides = {} if prices is None else price_table.checked(prices)
+    asked_for_plans = bool(parameters or step_seconds)
+    if run := _run_in(mailbox):
+        parameters = parameters or run.parameters
+        step_seconds = step_seconds or _step_seconds(run)
+    if (asked_for_plans or algorithm or overrides) and not (parameters and step_seconds):
+        raise ConfigurationError(
+            "Suggestions and the bill need the parameters and the step time. Give both."
+        )
+
+    examination = Examination(mailbox)
     checks = (*_plugins(), *run_blocking(examination.run(on_progress)))
-    link, found = examination.link, tuple[Plan, ...]()
-    if link and parameters and step_seconds:
+    link = examination.link
+    found: tuple[Plan, ...] = ()
+    if not (parameters and step_seconds):
+        return Diagnosis(checks=checks, link=link, plans=found)
+    if link and asked_for_plans:
         found = plans(link, parameters, step_seconds, learners)
-    return Diagnosis(checks=checks, link=link, plans=found)
+    settings = _settings_to_bill(algorithm, run, found, parameters)
+    estimate = bill(settings, parameters, step_seconds, learners, examination.store, overrides)
+    return Diagnosis(checks=checks, link=link, plans=found, bill=estimate)
+
+
+def _run_in(mailbox: Location) -> Status | None:
+    """Whatever is wrong with the location, the examination says it."""
+    with contextlib.suppress(GradientMailError):
+        return status(mailbox)
+    return None
+
+
+def _step_seconds(run: Status) -> float | None:
+    """That of the fastest learner, who sets the pace."""
+    return min((one.step_seconds for one in run.learners if one.step_seconds), default=None)
+
+
+def _settings_to_bill(
+    asked: Auto | DiLoCo | None, run: Status | None, found: tuple[Plan, ...], parameters: int
+) -> DiLoCo:
+    if isinstance(asked, DiLoCo):
+        return asked
+    named = asked.named if asked else {}
+    if run is not None:
+        # A run may have fewer fragments than its settings allow. Its merge plays no part here.
+        known = {name: run.settings[name] for name in ("sync_every", "codec")}
+        return choose(Auto(**(known | {"fragments": run.fragments} | named)), parameters)
+    fitting = [plan for plan in found if plan.suggested]
+    if "codec" in named:
+        fitting = [plan for plan in found if plan.codec == DiLoCo(codec=named["codec"]).codec]
+    known = {"sync_every": fitting[0].sync_every, "codec": fitting[0].codec} if fitting else {}
+    return choose(Auto(**(known | named)), parameters)
 
 
 def _plugins() -> Iterator[Check]:
@@ -93,87 +139,11 @@ def _plugins() -> Iterator[Check]:
         yield Check(f"plugin {plugin.name}", not error, error or "; ".join(offers))
     for clash in plugins.clashes(plugins.installed()):
         yield Check("plugin names", False, clash)
-
-
-class _Examination:
-    """The store's checks. Each returns what it found, or raises."""
-
-    _mailbox: PatientMailbox
-
-    def __init__(self, location: Location) -> None:
-        self.link: Link | None = None
-        self._location, self._prefix = location, keys.PROBES + secrets.token_hex(8)
-        self._written: set[str] = set()
-
-    async def run(self, on_progress: OnProgress) -> list[Check]:
-        steps: dict[str, Callable[[], Awaitable[str]]] = {
-            "reading": self._read,
-            "writing": self._write,
-            "create-once": self._race,
-            "link": self._measure,
-        }
-        checks, meter = [], Meter(on_progress, "Trying the store", len(steps))
-        try:
-            for name, step in steps.items():
-                checks.append(Check(name, True, await step()))
-                meter.advance()
-        except GradientMailError as error:
-            checks.append(Check(name, False, str(error)))
-        finally:
-            if self._written:
-                with contextlib.suppress(MailboxError):
-                    await self._mailbox.delete(sorted(self._written))
-        return checks
-
-    def _key(self, name: object) -> str:
-        self._written.add(key := f"{self._prefix}.{name}")
-        return key
-
-    async def _read(self) -> str:
-        self._mailbox = mailbox = open_patiently(self._location)
-        try:
-            holds = "holds a run" if await admission.inspect(mailbox) else "can take a new run"
-        except ConfigurationError:
-            holds = "holds other things, so a run needs a folder of its own inside it"
-        return f"{mailbox.url} {holds}"
-
-    async def _write(self) -> str:
-        mailbox, key = self._mailbox, self._key("write")
-        await mailbox.put(key, b"written")
-        stored = await mailbox.get(key, MAX_NOTE_BYTES)
-        listed = key in {entry.key for entry in await mailbox.list(keys.PROBES)}
-        await mailbox.delete([key])
-        if bytes(stored or b"") != b"written" or not listed or await mailbox.get(key) is not None:
-            raise MailboxError(
-                f"{mailbox.url} does not show a write or a deletion at once. Use a store that is"
-                " strongly consistent, with no cache in front of it."
-            )
-        return "these credentials may write, list and delete, and changes show at once"
-
-    async def _race(self) -> str:
-        await probing.probe(self._mailbox, _RACES, _RACERS)
-        return f"each of {_RACES} races between {_RACERS} writers had one winner"
-
-    async def _measure(self) -> str:
-        mailbox, names = self._mailbox, [self._key(f"part{n}") for n in range(_STREAMS)]
-        waits = [await _timed(mailbox.get(self._key("absent"))) for _ in range(7)]
-        for part_size in _PART_SIZES:
-            up, down = await self._transfer(names, os.urandom(part_size))
-            if up + down > _ENOUGH_SECONDS:
-                break
-        moved, latency = _STREAMS * part_size, statistics.median(waits)
-        self.link = Link(latency=latency, upload=moved / up, download=moved / down)
-        return (
-            f"{duration(latency)} a request, {size(moved / up)}/s up, {size(moved / down)}/s down"
+    installed = {found.name for found in metadata.distributions()}
+    if len(builds := sorted(installed & _MLX_BUILDS)) > 1:
+        yield Check(
+            "MLX's build",
+            False,
+            f"{' and '.join(builds)} overwrite each other's files. Uninstall them all, and install"
+            " only the one that you want, such as 'mlx[cuda12]'.",
         )
-
-    async def _transfer(self, names: list[str], data: bytes) -> tuple[float, float]:
-        mailbox, length = self._mailbox, len(data)
-        up = await _timed(each(lambda key: mailbox.put(key, data), names, _STREAMS))
-        return up, await _timed(each(lambda key: mailbox.get(key, length, length), names, _STREAMS))
-
-
-async def _timed(work: Awaitable[object]) -> float:
-    began = time.perf_counter()
-    await work
-    return time.perf_counter() - began

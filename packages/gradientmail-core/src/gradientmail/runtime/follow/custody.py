@@ -5,13 +5,14 @@ Writes succeed whether or not the rest of the run is still there, so a node has 
 
 import asyncio
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 from gradientmail.errors import CorruptObjectError, MissingObjectError, RunNotFoundError
 from gradientmail.events import DamageMended
 from gradientmail.limits import MAX_NOTE_BYTES
 from gradientmail.protocol import keys
 from gradientmail.protocol.concurrency import each, together
+from gradientmail.protocol.patience import unless_refused
 from gradientmail.protocol.records import StoredRecord
 from gradientmail.protocol.replica import Replica
 from gradientmail.protocol.run import find_manifest
@@ -123,8 +124,8 @@ class Custodian:
         if resealed.checksum != ours.checksum:
             # Another release wrote it, and the log depends on its exact bytes.
             raise damage
-        await self._mailbox.put(keys.MANIFEST, data)
-        self._member.emit(DamageMended(damage.key, damage.problem))
+        with self._mending(damage):
+            await self._mailbox.put(keys.MANIFEST, data)
 
     async def _secure(self, fragment: int) -> None:
         run = self._run
@@ -132,12 +133,21 @@ class Custodian:
         if (damage := await shortfall(run, fragment, replica.version)) is None:
             return
         ours = [one for one in self._log.recent.values() if one.record.fragment == fragment]
-        await each(self._restore, ours)
-        if await shortfall(run, fragment, replica.version):
-            await run.upload(replica.theta.key, replica.keyframe())
-            if lasting := await shortfall(run, fragment, replica.version):
-                raise lasting
-        self._member.emit(DamageMended(damage.key, damage.problem))
+        with self._mending(damage):
+            await each(self._restore, ours)
+            if await shortfall(run, fragment, replica.version):
+                await run.upload(replica.theta.key, replica.keyframe())
+                if lasting := await shortfall(run, fragment, replica.version):
+                    raise lasting
+
+    @contextlib.contextmanager
+    def _mending(self, damage: CorruptObjectError) -> Iterator[None]:
+        """Tell of a repair, or raise the damage if this node's key may not make it."""
+        with unless_refused():
+            yield
+            self._member.emit(DamageMended(damage.key, damage.problem))
+            return
+        raise damage
 
     async def _restore(self, stored: StoredRecord) -> None:
         with contextlib.suppress(CorruptObjectError):

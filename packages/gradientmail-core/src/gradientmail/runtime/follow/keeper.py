@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from gradientmail.algorithms import DiLoCo
 from gradientmail.errors import CorruptObjectError
 from gradientmail.protocol import keys
+from gradientmail.protocol.patience import unless_refused
 from gradientmail.protocol.replica import Replica
 from gradientmail.protocol.run import Run
 from gradientmail.rounds import keeping
@@ -95,10 +96,15 @@ class Keeper:
     async def _repair(self) -> None:
         while await self._tasks.until(lambda: self._presence.requests):
             for request in self._presence.take_requests():
-                if await self._supply(request):
-                    await self._run.mailbox.delete([str(request)])
-                    # A listing that came meanwhile would still show the request.
-                    self._presence.take_requests()
+                # A contributor's key may not write records or keyframes. Another node's may.
+                with unless_refused():
+                    await self._serve(request)
+
+    async def _serve(self, request: keys.RequestKey) -> None:
+        if await self._supply(request):
+            await self._run.mailbox.delete([str(request)])
+            # A listing that came meanwhile would still show the request.
+            self._presence.take_requests()
 
     async def _supply(self, request: keys.RequestKey) -> bool:
         run = self._run

@@ -11,7 +11,7 @@ from gradientmail.preflight import Reference, record, storage
 from gradientmail.protocol import blueprints
 from gradientmail.protocol.blueprints import Blueprint
 from gradientmail.protocol.manifest import Manifest
-from gradientmail.protocol.patience import PatientMailbox
+from gradientmail.protocol.patience import PatientMailbox, unless_refused
 from gradientmail.protocol.replica import Replica
 from gradientmail.protocol.run import Run, no_run
 from gradientmail.runtime.host import Host
@@ -49,7 +49,9 @@ async def join(host: Host, setup: Setup, model: Model | None) -> Node:
             founding = []
             await _check(host, setup, model, Run(mailbox, manifest))
     if model is not None and not founding:
-        await host.call(blueprints.offer(Run(mailbox, manifest), model.blueprint()))
+        # It only serves exports, and a contributor's key may not write it.
+        with unless_refused():
+            await host.call(blueprints.offer(Run(mailbox, manifest), model.blueprint()))
     exact = exact_backend(setup.backend, manifest.algorithm)
     return await host.call(_start(setup, Run(mailbox, manifest), model, founding, exact))
 

@@ -1,0 +1,66 @@
+"""``gradientmail policy``."""
+
+import re
+from typing import Annotated, Any
+
+import typer
+
+from gradientmail.cli import terminal
+from gradientmail.errors import ConfigurationError
+from gradientmail.learner.arguments import make_setup
+from gradientmail.protocol import keys
+
+
+def policy(
+    url: Annotated[
+        str, typer.Argument(metavar="s3://BUCKET/RUN", help="The run to contribute to.")
+    ],
+    learner: Annotated[str, typer.Argument(metavar="ID", help="The contributor's learner_id.")],
+) -> None:
+    """Print an S3 access policy for a key that can add work to a run, and cannot harm it."""
+    match = re.fullmatch(r"s3://([A-Za-z0-9._-]+)((?:/[^/*?$]+)*)/*", url.strip(), re.IGNORECASE)
+    if match is None:
+        raise ConfigurationError(
+            "A policy is for a location such as s3://bucket/run, without '*', '?' or '$' in it."
+        )
+    checked = make_setup("memory://", None, learner, "numpy", None, None, None).learner
+    terminal.say_json(contributors_policy(match[1], match[2], checked))
+
+
+def contributors_policy(bucket: str, path: str, learner: str) -> dict[str, Any]:
+    """It reads the whole run, and writes nothing that the run's model is rebuilt from.
+
+    Args:
+        path: The run's prefix after a slash, or empty.
+    """
+    name = keys.escape(learner)
+    # The policy's "*" also matches slashes and dots, but an escaped id holds neither.
+    its_own = [f"{keys.BOARD}lease.{name}.*", f"{keys.saves(learner)}*"]
+    shared = [f"{keys.BOARD}wanted.*", f"{keys.QUEUES}*/held/*"]
+    added = [
+        f"deltas/????/{name}.*",
+        f"{keys.incarnations(learner)}*",
+        f"{keys.DEPARTURES}*.{name}",
+        "open/*",
+        keys.BELL,
+        *(f"{prefix}*" for prefix in (keys.PROBES, keys.QUEUES, keys.RANKS)),
+    ]
+
+    def allow(actions: list[str], patterns: list[str]) -> dict[str, Any]:
+        resources = [f"arn:aws:s3:::{bucket}{path}/{pattern}" for pattern in patterns]
+        return {"Effect": "Allow", "Action": actions, "Resource": resources}
+
+    return {
+        "Version": "2012-10-17",
+        "Statement": [
+            # Without it on the whole bucket, S3 answers "denied" for a key that is only missing.
+            {
+                "Effect": "Allow",
+                "Action": ["s3:ListBucket"],
+                "Resource": [f"arn:aws:s3:::{bucket}"],
+            },
+            allow(["s3:GetObject"], ["*"]),
+            allow(["s3:PutObject"], added),
+            allow(["s3:PutObject", "s3:DeleteObject"], its_own + shared),
+        ],
+    }
