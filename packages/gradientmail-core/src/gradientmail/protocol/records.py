@@ -231,10 +231,10 @@ class Marker(Document, frozen=True, kw_only=True):
 
 
 class Lease(Document, frozen=True, kw_only=True):
-    """A node's sign of life, rewritten every few seconds.
+    """A node's sign of life, rewritten every few seconds, or less often while it rests.
 
     Attributes:
-        beat: Counts the rewrites.
+        beat: Counts the rewrites, with those that a resting lease skips.
         head: The newest round that the node has read, or -1.
         steps: The steps that it has taken since it joined.
         time: Its wall clock, for display only.
