@@ -111,17 +111,16 @@ def test_a_run_writes_nothing_for_a_model_on_the_meta_device(run):
     assert run.stored_bytes() == 0
 
 
-@pytest.mark.parametrize("trainable", [False, True], ids=["freezing", "unfreezing"])
-def test_a_run_names_a_tensor_whose_role_changes_in_mid_run(run, torch_step, trainable):
+def test_a_run_names_a_tensor_that_thaws_unannounced(run, torch_step):
     model = cnn()
-    model[4].bias.requires_grad_(not trainable)
+    model[4].bias.requires_grad_(False)
     step = torch_step(model, loss)
     with (
-        pytest.raises(gm.GradientMailError, match=r"4\.bias"),
+        pytest.raises(gm.GradientMailError, match=r"(?s)4\.bias.*adapter's trainable"),
         run.join(model, overlap_steps=0) as session,
     ):
         session.step(samples=1, loss=step())
-        model[4].bias.requires_grad_(trainable)
+        model[4].bias.requires_grad_(True)
         for _ in range(12):
             session.step(samples=1, loss=step())
 

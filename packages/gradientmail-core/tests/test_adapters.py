@@ -118,7 +118,7 @@ def test_a_dict_adapter_corrects_a_tied_array_once():
 @pytest.mark.parametrize(
     ("array", "words"),
     [
-        (np.zeros(2, np.complex64), "complex64 of 'w'"),
+        (np.zeros(2, "datetime64[s]"), r"datetime64\[s\] of 'w'"),
         (np.broadcast_to(np.float32(0), (2,)), "'w' is read-only"),
         ([1.0], "'w' holds a list"),
     ],

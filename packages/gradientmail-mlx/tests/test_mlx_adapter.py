@@ -193,12 +193,26 @@ def test_the_adapter_explains_an_array_that_another_thread_left_lazy():
         adapt(model)
 
 
-def test_the_adapter_names_an_unsupported_dtype_unless_it_is_kept_local():
+def test_the_adapter_stores_a_complex_array_as_pairs_in_the_stored_layout():
     model = nn.Module()
-    model.phase = mx.array([1j])
-    with pytest.raises(ConfigurationError, match=r"'phase' has the unsupported .*complex64"):
-        adapt(model)
-    assert roles(MlxAdapter(model, keep_local="phase")) == {}
+    model.phase = mx.array([[1j, 2, 3 + 4j]])
+    adapter = MlxAdapter(model, transpose={"phase": (1, 0)})
+    adapter.write({Region("phase", (1, 3)): np.array([1, 1, 0, -4], np.float32)}, keep=1)
+    assert model.phase.tolist() == [[1j, 3 + 1j, 3]]
+    assert adapter.snapshot(["phase"])["phase"].to_numpy().tolist() == [
+        [[0, 1]],
+        [[3, 1]],
+        [[3, 0]],
+    ]
+
+
+def test_a_write_spares_a_target_network_that_has_just_taken_the_same_array():
+    model = nn.Module()
+    model.online, model.target = nn.Linear(1, 1, bias=False), nn.Linear(1, 1, bias=False).freeze()
+    adapter = MlxAdapter(model, buffers="target.*")
+    model.online.weight = model.target.weight = mx.ones((1, 1))
+    adapter.write({Region("online.weight"): np.ones(1, np.float32)}, keep=1)
+    assert (model.online.weight.item(), model.target.weight.item()) == (2, 1)
 
 
 def test_the_adapter_does_not_broadcast_a_wrong_shape():

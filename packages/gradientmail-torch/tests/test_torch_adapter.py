@@ -219,8 +219,8 @@ def _fake():
     [
         (lambda: nn.PReLU(device="meta"), "is on the meta device"),
         (lambda: nn.LazyLinear(2, bias=False), "belongs to a lazy module"),
-        (lambda: _holding(torch.ones(2, dtype=torch.complex64)), "has the .* torch.complex64"),
-        (lambda: _holding(torch.ones(2).to(torch.float8_e5m2)), "has the .* torch.float8_e5m2"),
+        (lambda: _holding(torch.ones(2, dtype=torch.complex64).conj()), "is a lazy conjugate"),
+        (lambda: _holding(torch.empty(2, dtype=torch.bits8)), "has the .* torch.bits8"),
         (lambda: _holding(torch.eye(2).to_sparse()), "is sparse"),
         (_offloaded, "has no storage"),
         (_fake, "is a FakeTensor"),

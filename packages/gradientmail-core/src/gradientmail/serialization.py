@@ -31,6 +31,11 @@ DTYPES: Mapping[str, np.dtype[Any]] = {
     "F32": np.dtype(np.float32),
     "F16": np.dtype(np.float16),
     "BF16": np.dtype(ml_dtypes.bfloat16),
+    "F8_E4M3": np.dtype(ml_dtypes.float8_e4m3fn),
+    "F8_E5M2": np.dtype(ml_dtypes.float8_e5m2),
+    "F8_E4M3FNUZ": np.dtype(ml_dtypes.float8_e4m3fnuz),
+    "F8_E5M2FNUZ": np.dtype(ml_dtypes.float8_e5m2fnuz),
+    "F8_E8M0": np.dtype(ml_dtypes.float8_e8m0fnu),
     "I64": np.dtype(np.int64),
     "I32": np.dtype(np.int32),
     "I16": np.dtype(np.int16),
@@ -41,7 +46,10 @@ DTYPES: Mapping[str, np.dtype[Any]] = {
     "U8": np.dtype(np.uint8),
     "BOOL": np.dtype(np.bool_),
 }
+# Those that can be trained.
 FLOAT_DTYPES = frozenset({"F64", "F32", "F16", "BF16"})
+# A run holds such a tensor as pairs of F32, with the same bytes. Only exports use the name.
+COMPLEX = "C64"
 _DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 
@@ -50,6 +58,11 @@ def dtype_name(dtype: np.dtype[Any], tensor: str = "an array") -> str:
     if dtype not in _DTYPE_NAMES:
         raise _unsupported(str(dtype), tensor)
     return _DTYPE_NAMES[dtype]
+
+
+def holds_floats(dtype: str) -> bool:
+    """Whether a dtype is one of ``FLOAT_DTYPES``, or a float of 8 bits."""
+    return dtype in FLOAT_DTYPES or dtype.startswith("F8_")
 
 
 def _unsupported(dtype: str, tensor: str) -> ConfigurationError:
@@ -92,7 +105,7 @@ class ParameterSpec:
     """One tensor of a model, under its stored name and in its stored layout.
 
     Attributes:
-        role: Trainable tensors go through the outer optimizer, buffers are averaged, and frozen
+        role: Trainable tensors go through the outer optimizer, buffers are merged, and frozen
             tensors never travel: nodes only check that they hold the same ones.
         embedding: Whether this is a lookup table, which some merges treat apart.
         aliases: The other names of a tied tensor.

@@ -108,7 +108,7 @@ def test_a_bad_argument_is_named_before_anything_is_written(mailbox, arguments):
     ("bad", "message"),
     [
         ([1.0], "adapter for a model of type list"),
-        ({"w": np.zeros(2, np.complex64)}, "complex64 of 'w'"),
+        ({"w": np.zeros(2, object)}, "object of 'w'"),
         ({"w": np.zeros(2), "lr": 0.1}, "'lr' holds a float"),
         ({"w": np.arange(3)}, "nothing to train"),
         ({"w": np.array([0, np.nan])}, "'w' holds NaN"),

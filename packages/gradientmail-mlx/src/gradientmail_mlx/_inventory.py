@@ -18,6 +18,8 @@ from gradientmail.errors import ConfigurationError
 from gradientmail.serialization import FLOAT_DTYPES, Role
 
 _DTYPES = {
+    # The dtype of its parts.
+    mx.complex64: "F32",
     mx.float64: "F64",
     mx.float32: "F32",
     mx.float16: "F16",
@@ -122,4 +124,6 @@ def inspect(tied: Sequence[Slot]) -> TensorInfo:
     if first.key == "weight":
         axes = next((_WEIGHT_AXES[c] for c in type(holder).__mro__ if c in _WEIGHT_AXES), None)
         embedding = isinstance(holder, Embedding)
-    return TensorInfo([slot.name for slot in tied], dtype, array.shape, role, embedding, axes)
+    names = [slot.name for slot in tied]
+    is_complex = array.dtype == mx.complex64
+    return TensorInfo(names, dtype, array.shape, role, embedding, axes, complex=is_complex)

@@ -11,6 +11,7 @@ from mlx.nn.layers.base import Module
 from numpy.typing import NDArray
 
 from gradientmail.adapters import Adapter
+from gradientmail.adapters.arrays import as_complex, as_pairs, sample_array
 from gradientmail.adapters.base import read_array
 from gradientmail.adapters.forms import Form, Source
 from gradientmail.adapters.mapping import Axes, Patterns, TensorMap
@@ -24,30 +25,48 @@ from gradientmail_mlx._transfer import as_array, as_numpy, evaluate
 
 @dataclass(frozen=True)
 class _Place:
-    """An array as the run sees it. ``shared`` is set if another place holds the same object."""
+    """An array as the run sees it."""
 
     slot: _inventory.Slot
     axes: Axes
-    shared: bool
+    is_buffer: bool
+
+    @property
+    def is_complex(self) -> bool:
+        return bool(self.slot.array.dtype == mx.complex64)
+
+    def as_stored(self, array: mx.array) -> NDArray[Any]:
+        """A view of the array, or of its gradient, in the stored layout."""
+        values = as_pairs(as_numpy(array))
+        # A buffer may have gained axes since the schema was taken.
+        return values if list(self.axes) == sorted(self.axes) else values.transpose(self.axes)
 
     def view(self) -> NDArray[Any]:
-        return as_numpy(self.slot.array).transpose(self.axes)
+        return self.as_stored(self.slot.array)
 
     def shape(self, rows: tuple[int, int] | None = None) -> tuple[int, ...]:
-        shape = tuple(self.slot.array.shape[axis] for axis in self.axes)
+        shape = (*self.slot.array.shape, 2) if self.is_complex else self.slot.array.shape
+        if len(shape) == len(self.axes):
+            shape = tuple(shape[axis] for axis in self.axes)
         return shape if rows is None else (rows[1] - rows[0], *shape[1:])
 
     def write(self, stored: NDArray[Any], rows: tuple[int, int] | None, keep: float) -> None:
-        if self.shared:
-            self.slot.holder[self.slot.key] = mx.array(self.slot.array)
         array = self.slot.array
         index: Any = ... if rows is None else (*[slice(None)] * self.axes[0], slice(*rows))
-        values = as_array(stored.transpose([self.axes.index(axis) for axis in range(array.ndim)]))
+        values = self._as_own(stored)
         if keep != 0:
             old = array[index].astype(mx.result_type(array.dtype, values.dtype))
             values = values + (old if keep == 1 else keep * old)
         # Assigning into the array, not over it, also reaches loops that hold the parameter tree.
         array[index] = values.astype(array.dtype)
+
+    def replace(self, stored: NDArray[Any]) -> None:
+        """Put an array of another shape in its place."""
+        self.slot.holder[self.slot.key] = self._as_own(stored)
+
+    def _as_own(self, stored: NDArray[Any]) -> mx.array:
+        values = Source.undoing("", self.axes).as_saved(stored)
+        return as_array(as_complex(values) if self.is_complex else values)
 
 
 class MlxAdapter(Adapter):
@@ -62,7 +81,10 @@ class MlxAdapter(Adapter):
         rename: New names to store, such as ``{"*.lora_a": "*.lora_A.weight"}``, applied in order.
         transpose: The order of axes to store, such as ``{"*.lora_a": (1, 0)}``.
         keep_local: Arrays that the run never sees.
-        buffers: Frozen arrays that the model itself changes, or that are buffers in torch.
+        trainable: Arrays that are frozen now, and will be trained at some time.
+        buffers: Frozen arrays that change all the same, as an EMA teacher's do, or that are
+            buffers in torch.
+        unchecked: Frozen arrays that may differ from the run's, as in another quantization.
     """
 
     framework = "mlx"
@@ -74,7 +96,9 @@ class MlxAdapter(Adapter):
         rename: Mapping[str, str] | None = None,
         transpose: Mapping[str, Sequence[int]] | None = None,
         keep_local: Patterns = (),
+        trainable: Patterns = (),
         buffers: Patterns = (),
+        unchecked: Patterns = (),
     ) -> None:
         if not isinstance(model, Module):
             raise ConfigurationError(
@@ -82,25 +106,31 @@ class MlxAdapter(Adapter):
             )
         self._model = model
         self._map = TensorMap(
-            rename=rename, transpose=transpose, keep_local=keep_local, buffers=buffers
+            rename=rename,
+            transpose=transpose,
+            keep_local=keep_local,
+            trainable=trainable,
+            buffers=buffers,
+            unchecked=unchecked,
         )
         self._map.check([slot.name for slot in _inventory.slots(model)])
         self._places: dict[str, _Place] = {}
+        self._slots: list[_inventory.Slot] = []
         self.schema()
 
     def schema(self) -> Schema:
         groups = _inventory.group_tied(list(_inventory.slots(self._model)))
         # A new model is lazy, and training may go on in another thread, where it would fail.
         evaluate({tied[0].name: tied[0].array for tied in groups})
-        holders = Counter(id(tied[0].array) for tied in groups)
         specs, places = [], {}
         for tied in groups:
             if not self._map.is_local([slot.name for slot in tied]):
                 spec, axes = self._map.describe(_inventory.inspect(tied))
                 specs.append(spec)
-                places[spec.name] = _Place(tied[0], axes, holders[id(tied[0].array)] > 1)
+                places[spec.name] = _Place(tied[0], axes, spec.role == "buffer")
         schema = Schema(tuple(specs))
         self._places = places
+        self._slots = [tied[0] for tied in groups]
         return schema
 
     def snapshot(self, names: Sequence[str]) -> Mapping[str, TensorBytes]:
@@ -109,11 +139,21 @@ class MlxAdapter(Adapter):
 
     def apply(self, tensors: Mapping[str, TensorBytes]) -> None:
         for name, tensor in tensors.items():
-            if tensor.shape != (shape := self._place(name).shape()):
+            place = self._place(name)
+            if tensor.shape != (shape := place.shape()) and not place.is_buffer:
                 raise ConfigurationError(f"{name!r} has the shape {shape}, not {tensor.shape}.")
+        self._unshare(tensors)
         for name, tensor in tensors.items():
-            self._place(name).write(tensor.to_numpy(), None, 0)
+            place = self._place(name)
+            if tensor.shape == place.shape():
+                place.write(tensor.to_numpy(), None, 0)
+            else:
+                place.replace(tensor.to_numpy())
         self._evaluate(tensors)
+
+    def sample(self, names: Sequence[str]) -> Mapping[str, Floats]:
+        self._evaluate(names)
+        return {name: sample_array(self._place(name).view()) for name in names}
 
     def read(self, targets: Mapping[Region, Floats]) -> None:
         self._evaluate(region.name for region in targets)
@@ -121,6 +161,7 @@ class MlxAdapter(Adapter):
             read_array(self._place(region.name).view()[region.index], target)
 
     def write(self, values: Mapping[Region, Floats], keep: float = 0.0) -> None:
+        self._unshare(region.name for region in values)
         for region, flat in values.items():
             place = self._place(region.name)
             place.write(np.reshape(flat, place.shape(region.rows)), region.rows, keep)
@@ -157,6 +198,13 @@ class MlxAdapter(Adapter):
         if name not in self._places:
             raise ConfigurationError(f"The model has no array that is stored as {name!r}.")
         return self._places[name]
+
+    def _unshare(self, names: Iterable[str]) -> None:
+        """Before a write, copy arrays that another place holds too, as a target network's may."""
+        holders = Counter(id(slot.array) for slot in self._slots)
+        for slot in [self._place(name).slot for name in names]:
+            if holders[id(slot.array)] > 1:
+                slot.holder[slot.key] = mx.array(slot.array)
 
     def _evaluate(self, names: Iterable[str]) -> None:
         evaluate({name: self._place(name).slot.array for name in names})

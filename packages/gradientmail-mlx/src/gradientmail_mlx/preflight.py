@@ -11,7 +11,7 @@ from gradientmail.adapters import Adapter
 from gradientmail.errors import ConfigurationError
 from gradientmail.preflight import Batch, Evaluate
 from gradientmail_mlx import _inventory
-from gradientmail_mlx._transfer import as_array, as_numpy
+from gradientmail_mlx._transfer import as_array
 from gradientmail_mlx.adapter import MlxAdapter
 
 Loss = Callable[[Any, dict[str, mx.array]], mx.array]
@@ -54,7 +54,7 @@ def gradients(loss: Loss) -> Evaluate:
                 {name: place.slot.array for name, place in places.items()}
             )
             mx.eval(value, found)
-        stored = {name: as_numpy(found[name]).transpose(at.axes) for name, at in places.items()}
+        stored = {name: place.as_stored(found[name]) for name, place in places.items()}
         return float(value), stored
 
     return evaluate

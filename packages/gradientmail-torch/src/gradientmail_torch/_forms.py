@@ -1,7 +1,7 @@
 """How a module is saved: as its library does it, as a state dict, and for its twin in MLX."""
 
 import logging
-from collections.abc import Iterator, Set
+from collections.abc import Iterator, Mapping, Set
 
 from torch import nn
 
@@ -22,10 +22,17 @@ _MLX_AXES: dict[type, Axes] = {
 }
 
 
-def forms(model: nn.Module, sources: Sources, frozen: Set[str], converted: bool) -> dict[str, Form]:
+def forms(
+    model: nn.Module,
+    sources: Sources,
+    extras: Mapping[str, Source],
+    frozen: Set[str],
+    converted: bool,
+) -> dict[str, Form]:
     """The module's forms.
 
     Args:
+        extras: By its key in the state dict, the extra state that is one tensor.
         frozen: The stored names of the frozen tensors.
         converted: Whether the user's rules changed names or layouts.
     """
@@ -34,7 +41,8 @@ def forms(model: nn.Module, sources: Sources, frozen: Set[str], converted: bool)
     trained -= {inner for each in trained for inner in each.modules() if inner is not each}
     if len(trained) == 1:
         return {"torch": _saved_by_library(trained.pop(), sources, frozen)}
-    own = Form(tensors={slot.name: sources[slot.place] for slot in _inventory.slots(model)})
+    tensors = {slot.name: sources[slot.place] for slot in _inventory.slots(model)}
+    own = Form(tensors={**tensors, **extras})
     # Such rules show that other learners' models are no twins of this one.
     if converted or trained:
         return {"torch": own}

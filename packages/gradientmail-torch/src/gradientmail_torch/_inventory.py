@@ -13,11 +13,15 @@ from gradientmail.adapters.mapping import TensorInfo
 from gradientmail.errors import ConfigurationError
 from gradientmail.serialization import Role
 
-_DTYPES = {
+DTYPE_NAMES = {
     torch.float64: "F64",
     torch.float32: "F32",
     torch.float16: "F16",
     torch.bfloat16: "BF16",
+    torch.float8_e4m3fn: "F8_E4M3",
+    torch.float8_e5m2: "F8_E5M2",
+    torch.float8_e4m3fnuz: "F8_E4M3FNUZ",
+    torch.float8_e5m2fnuz: "F8_E5M2FNUZ",
     torch.int64: "I64",
     torch.int32: "I32",
     torch.int16: "I16",
@@ -28,10 +32,12 @@ _DTYPES = {
     torch.uint8: "U8",
     torch.bool: "BOOL",
 }
+if hasattr(torch, "float8_e8m0fnu"):
+    DTYPE_NAMES[torch.float8_e8m0fnu] = "F8_E8M0"
 # Where torch.compile and activation checkpointing keep the module that they wrap.
 _WRAPPED = frozenset({"_orig_mod", "_checkpoint_wrapped_module"})
 _PARALLEL = (nn.DataParallel, nn.parallel.DistributedDataParallel)
-_OR_KEEP_LOCAL = "or leave it out with TorchAdapter(model, keep_local=...)."
+OR_KEEP_LOCAL = "or leave it out with TorchAdapter(model, keep_local=...)."
 
 # A slot, whatever the way by which it was reached.
 Place: TypeAlias = tuple[int, str]
@@ -101,9 +107,41 @@ def slots(
             yield Slot(prefix + attribute, module, attribute, sharded)
     for name, child in module._modules.items():
         if child is not None:
-            wrapped = name in _WRAPPED or (name == "module" and isinstance(module, _PARALLEL))
-            step = "" if wrapped else f"{spell(module, name)}."
+            step = "" if _wraps(module, name) else f"{spell(module, name)}."
             yield from slots(child, prefix + step, sharded, spell)
+
+
+def modules(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
+    """Every module, with the text that the names of its tensors start with."""
+    yield prefix, module
+    for name, child in module._modules.items():
+        if child is not None:
+            yield from modules(child, prefix if _wraps(module, name) else f"{prefix}{name}.")
+
+
+def empty_buffers(model: nn.Module) -> list[str]:
+    """The names of the buffers that are registered as None, and may be filled later."""
+    return [
+        prefix + attribute
+        for prefix, module in modules(model)
+        for attribute, tensor in module._buffers.items()
+        if tensor is None
+    ]
+
+
+def locate(model: nn.Module, key: str) -> tuple[str, nn.Module]:
+    """A key of the state dict without its wrappers, and the innermost module that it names."""
+    first, _, rest = key.partition(".")
+    if not rest or (child := model._modules.get(first)) is None:
+        # Activation checkpointing takes its own name out of the keys.
+        inner = [child for name, child in model._modules.items() if _wraps(model, name)]
+        return locate(inner[0], key) if inner and inner[0] is not None else (key, model)
+    name, owner = locate(child, rest)
+    return name if _wraps(model, first) else f"{first}.{name}", owner
+
+
+def _wraps(module: nn.Module, child: str) -> bool:
+    return child in _WRAPPED or (child == "module" and isinstance(module, _PARALLEL))
 
 
 def is_instance(value: object, module: str, kind: str) -> bool:
@@ -142,16 +180,18 @@ def group_tied(found: Sequence[Slot]) -> list[list[Slot]]:
 
 
 def inspect(tied: Sequence[Slot]) -> TensorInfo:
-    """Describe the tensor in these slots, or refuse one that cannot be synced."""
+    """Describe the tensor in these slots. One that cannot be read is described as empty."""
     first = tied[0]
     tensor = first.tensor
-    if flaw := flaw_in(first.values):
-        raise ConfigurationError(f"The tensor {first.name!r} {flaw}, {_OR_KEEP_LOCAL}")
     role: Role = "buffer"
     if parameters := [slot.tensor for slot in tied if not slot.is_buffer]:
         role = "trainable" if any(each.requires_grad for each in parameters) else "frozen"
     names = [slot.name for slot in tied]
-    return TensorInfo(names, _DTYPES[tensor.dtype], tuple(tensor.shape), role, first.is_embedding)
+    if flaw_in(first.values):
+        return TensorInfo(names, "F32", (0,), role)
+    dtype = DTYPE_NAMES[tensor.dtype.to_real()]
+    shape = tuple(tensor.shape)
+    return TensorInfo(names, dtype, shape, role, first.is_embedding, complex=tensor.is_complex())
 
 
 def refuse_overlap(trainable: Sequence[Slot]) -> None:
@@ -163,7 +203,7 @@ def refuse_overlap(trainable: Sequence[Slot]) -> None:
         if other is not slot and tensor.numel():
             raise ConfigurationError(
                 f"The tensor {slot.name!r} is another view of the memory of {other.name!r}."
-                f" Tie them as one Parameter and take the view in forward(), {_OR_KEEP_LOCAL}"
+                f" Tie them as one Parameter and take the view in forward(), {OR_KEEP_LOCAL}"
             )
 
 
@@ -185,8 +225,10 @@ def flaw_in(tensor: torch.Tensor) -> str | None:
         return f"is a {type(tensor).__name__}, which hides its values. Use a plain tensor"
     if tensor.layout != torch.strided or tensor.is_nested:
         return "is sparse or nested. Make it dense"
-    if tensor.dtype not in _DTYPES:
-        return f"has the unsupported dtype {tensor.dtype}. Use floats of 16 to 64 bits or integers"
+    if tensor.is_quantized or tensor.dtype.to_real() not in DTYPE_NAMES:
+        return f"has the unsupported dtype {tensor.dtype}. Use floats, complex numbers or integers"
+    if tensor.is_conj():
+        return "is a lazy conjugate. Call resolve_conj() on it"
     if tensor.numel() and not tensor.untyped_storage().nbytes():
         return "has no storage, as when it is sharded or offloaded. Materialise it first"
     return None

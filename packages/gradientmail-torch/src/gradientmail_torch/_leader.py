@@ -10,10 +10,11 @@ from gradientmail.adapters.forms import Form
 from gradientmail.adapters.optimizers import OptimizerAdapter
 from gradientmail.errors import GradientMailError
 from gradientmail.serialization import Floats, Region, Schema, TensorBytes
+from gradientmail_torch import _values
 from gradientmail_torch._group import Group
 from gradientmail_torch._ranked_optimizers import RankedOptimizers
 from gradientmail_torch._shards import Shards
-from gradientmail_torch._transfer import as_numpy, as_tensor
+from gradientmail_torch._transfer import as_tensor
 
 T = TypeVar("T")
 
@@ -61,13 +62,22 @@ class Leader(Adapter):
     def snapshot(self, names: Sequence[str]) -> Mapping[str, TensorBytes]:
         tensors = {}
         for name in names:
-            target = self._shards.empty(name)
-            self._order("gather", {Region(name): target})
-            tensors[name] = TensorBytes.from_numpy(as_numpy(target))
+            if (tensor := self._shards.own_copy(name)) is None:
+                target = self._shards.empty(name)
+                self._order("gather", {Region(name): target})
+                tensor = _values.snapshot(target)
+            tensors[name] = tensor
         return tensors
 
     def apply(self, tensors: Mapping[str, TensorBytes]) -> None:
-        self._order("scatter", {Region(n): as_tensor(t.to_numpy()) for n, t in tensors.items()})
+        usual = {name for name, one in tensors.items() if self._shards.can_scatter(name, one)}
+        self._order("scatter", {Region(name): _values.view(tensors[name]) for name in usual})
+        if others := {name: tensor for name, tensor in tensors.items() if name not in usual}:
+            self._group.announce(("assign", others))
+            self._assign(others)
+
+    def sample(self, names: Sequence[str]) -> Mapping[str, Floats]:
+        return self._shards.sample(names)
 
     def read(self, targets: Mapping[Region, Floats]) -> None:
         self._order("gather", {region: as_tensor(flat) for region, flat in targets.items()})
@@ -110,8 +120,18 @@ class Leader(Adapter):
                 raise content
             if kind == RankedOptimizers.ORDER:
                 self._optimizers.carry_out(*content)
+            elif kind == "assign":
+                self._assign(content)
             else:
                 self._carry_out(kind, *content)
+
+    def _assign(self, tensors: Mapping[str, TensorBytes]) -> None:
+        try:
+            self._shards.assign(tensors)
+        except BaseException:
+            # This rank's model is no longer the others'.
+            self._group.close()
+            raise
 
     def _carry_out(
         self, kind: str, tensors: Mapping[Region, torch.Tensor | None], keep: float | None

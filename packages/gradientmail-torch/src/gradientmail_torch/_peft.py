@@ -26,6 +26,19 @@ def has_layers(model: nn.Module) -> bool:
     return any(map(_is_layer, model.modules()))
 
 
+def replaced(model: nn.Module) -> set[int]:
+    """The ``id`` of each module that ``modules_to_save`` has put a trained copy in place of.
+
+    peft keeps these for ``disable_adapter``. A new head's is random, and so differs on every node.
+    """
+    return {
+        id(inner)
+        for module in model.modules()
+        if _inventory.is_instance(module, "peft.utils.other", "ModulesToSaveWrapper")
+        for inner in module.get_submodule("original_module").modules()
+    }
+
+
 def scales(model: nn.Module) -> dict[Place, float]:
     """The factors that the layers really use, whatever setting they came from."""
     found = {}

@@ -1,5 +1,6 @@
 """Moves tensors between rank 0's host memory and the ranks that hold them, one at a time."""
 
+import dataclasses
 from collections.abc import Hashable, Mapping, Sequence, Set
 from typing import Any, TypeAlias
 
@@ -10,8 +11,8 @@ from torch.distributed.tensor import Shard
 
 from gradientmail.adapters.forms import Form
 from gradientmail.errors import ConfigurationError, GradientMailError
-from gradientmail.serialization import Region, Schema
-from gradientmail_torch import _inventory, _transfer
+from gradientmail.serialization import Floats, ParameterSpec, Region, Schema, TensorBytes
+from gradientmail_torch import _inventory, _transfer, _values
 from gradientmail_torch._group import Group
 from gradientmail_torch.adapter import TorchAdapter
 
@@ -25,14 +26,28 @@ class _Local(TorchAdapter):
     _sharded = True
 
     def boxes(self) -> dict[str, Box]:
-        found = {name: (_box(slot), axes) for name, (slot, axes) in self._places.items()}
-        return {name: tuple(box[axis] for axis in axes) for name, (box, axes) in found.items()}
+        boxes = {}
+        for name, (slot, axes) in self._places.items():
+            if slot.is_shard:
+                # The parts of a complex number lie on one more axis.
+                box = (*_box(slot), range(2))
+                boxes[name] = tuple(box[axis] for axis in axes)
+            else:
+                boxes[name] = tuple(map(range, self._specs[name].shape))
+        return boxes
+
+    def is_whole(self, name: str) -> bool:
+        return name in self._extras or not self._places[name][0].is_shard
+
+    def has_shape(self, name: str, shape: tuple[int, ...]) -> bool:
+        """Whether it has this shape now, as it had when the schema was last taken."""
+        return name in self._places and shape == self._specs[name].shape == self._stored(name).shape
 
     def block(self, name: str, held: Box, wanted: Box) -> torch.Tensor:
         return self._stored(name)[_index(wanted, held)]
 
     def dtype(self, name: str) -> torch.dtype:
-        return self._places[name][0].tensor.dtype
+        return self._stored(name).dtype
 
 
 class Shards:
@@ -43,6 +58,11 @@ class Shards:
         self._local: _Local
         self._boxes: list[dict[str, Box]] = []
         self._shapes: dict[str, tuple[int, ...]] = {}
+
+    @property
+    def local(self) -> TorchAdapter:
+        """This rank's share, which it may read and write alone."""
+        return self._local
 
     def reshard(self) -> None:
         """After a forward pass alone, FSDP shows gathered copies, and a write to them is lost."""
@@ -63,7 +83,7 @@ class Shards:
         for rank, answer in enumerate(answers):
             if isinstance(answer, GradientMailError):
                 return answer
-            if odd := set(answer[0].parameters) ^ set(answers[0][0].parameters):
+            if odd := _comparable(answer[0]) ^ _comparable(answers[0][0]):
                 return ConfigurationError(
                     f"The ranks 0 and {rank} of this island differ in the tensor"
                     f" {min(spec.name for spec in odd)!r}. Build the same model on every rank."
@@ -88,6 +108,22 @@ class Shards:
     def names(self) -> Mapping[int, str]:
         """The stored name of each of this rank's tensors, by its ``id``."""
         return self._local._names()
+
+    def own_copy(self, name: str) -> TensorBytes | None:
+        """A snapshot of a tensor, if this rank holds it whole. This concerns this rank alone."""
+        return self._local.snapshot([name])[name] if self._local.is_whole(name) else None
+
+    def sample(self, names: Sequence[str]) -> Mapping[str, Floats]:
+        """See ``Adapter.sample``. This one concerns this rank's shards alone."""
+        return self._local.sample(names)
+
+    def can_scatter(self, name: str, tensor: TensorBytes) -> bool:
+        """Whether all ranks know what to expect. If not, the tensor is for ``assign``."""
+        return not self._local.is_whole(name) or self._local.has_shape(name, tensor.shape)
+
+    def assign(self, tensors: Mapping[str, TensorBytes]) -> None:
+        """Overwrite tensors that every rank holds whole, and has been given."""
+        self._local.apply(tensors)
 
     def empty(self, name: str) -> torch.Tensor:
         """Host memory for a whole tensor."""
@@ -129,7 +165,7 @@ class Shards:
         elif source is None:
             group.receive(values, rank=0)
         if keep is None:
-            _transfer.overwrite(self._block(region, ours), _transfer.as_numpy(values))
+            _values.overwrite(self._block(region, ours), values)
         else:
             _transfer.write(self._block(region, ours), values.view(-1).numpy(), keep)
 
@@ -152,12 +188,15 @@ class Shards:
         return self._local.block(region.name, self._boxes[self._group.rank][region.name], box)
 
 
+def _comparable(schema: Schema) -> set[ParameterSpec]:
+    """Extra state, which only rank 0 supplies, may have another length on each rank."""
+    return {dataclasses.replace(s, shape=()) if s.opaque else s for s in schema.parameters}
+
+
 def _box(slot: _inventory.Slot) -> Box:
     """Where this rank's shard lies. DTensor splits as ``torch.chunk`` does, mesh axis by axis."""
     tensor: Any = slot.tensor
     box = list(map(range, tensor.shape))
-    if not slot.is_shard:
-        return tuple(box)
     mesh, regular = tensor.device_mesh, tensor.device_mesh.get_coordinate() is not None
     for axis, placement in enumerate(tensor.placements if regular else ()):
         if type(placement) is Shard:

@@ -1,5 +1,6 @@
 """The adapter for ``torch.nn.Module``."""
 
+import dataclasses
 from collections.abc import Callable, Hashable, Mapping, Sequence, Set
 from typing import ClassVar
 
@@ -10,8 +11,8 @@ from gradientmail.adapters.forms import Form, Source
 from gradientmail.adapters.mapping import Axes, Patterns, TensorMap
 from gradientmail.adapters.optimizers import OptimizerAdapter
 from gradientmail.errors import ConfigurationError
-from gradientmail.serialization import Floats, Region, Schema, TensorBytes
-from gradientmail_torch import _forms, _inventory, _peft, _transfer
+from gradientmail.serialization import Floats, ParameterSpec, Region, Schema, TensorBytes
+from gradientmail_torch import _extras, _forms, _inventory, _peft, _transfer, _values
 from gradientmail_torch._optimizers import TorchOptimizers
 
 
@@ -26,7 +27,10 @@ class TorchAdapter(Adapter):
         rename: New names to store, such as ``{"backbone.*": "encoder.*"}``, applied in order.
         transpose: The order of axes to store, such as ``{"*.c_attn.weight": (1, 0)}``.
         keep_local: Tensors that the run never sees.
+        trainable: Parameters that are frozen now, and will be trained at some time.
+        buffers: Parameters that change without gradients, such as an EMA teacher's.
         frozen: Buffers to compare between nodes and never send, such as quantized weights.
+        unchecked: Frozen tensors that may differ from the run's, as in another quantization.
     """
 
     framework = "torch"
@@ -39,7 +43,10 @@ class TorchAdapter(Adapter):
         rename: Mapping[str, str] | None = None,
         transpose: Mapping[str, Sequence[int]] | None = None,
         keep_local: Patterns = (),
+        trainable: Patterns = (),
+        buffers: Patterns = (),
         frozen: Patterns = (),
+        unchecked: Patterns = (),
     ) -> None:
         if not isinstance(model, torch.nn.Module):
             raise ConfigurationError(
@@ -47,38 +54,93 @@ class TorchAdapter(Adapter):
             )
         self._model = model
         self._map = TensorMap(
-            rename=rename, transpose=transpose, keep_local=keep_local, frozen=frozen
+            rename=rename,
+            transpose=transpose,
+            keep_local=keep_local,
+            trainable=trainable,
+            buffers=buffers,
+            frozen=frozen,
+            unchecked=unchecked,
         )
-        self._map.check([slot.name for slot in _inventory.slots(model)])
         self._converted = bool(rename or transpose)
         self._places: dict[str, tuple[_inventory.Slot, Axes]] = {}
-        self.schema()
+        self._extras: dict[str, _extras.Extra] = {}
+        self._specs: dict[str, ParameterSpec] = {}
+        self._take_stock()
+
+    def _take_stock(self) -> None:
+        """Check the user's patterns, and that nothing in the state dict goes unseen."""
+        model = self._model
+        found = list(_inventory.slots(model, sharded=self._sharded))
+        owners = _extras.owners(model)
+        for key, owner in owners.items():
+            if not self._map.is_local([key]):
+                extra = _extras.Extra.of(key, owner)
+                self._extras[self._map.describe(extra.inspect())[0].name] = extra
+        names = [*(slot.name for slot in found), *_inventory.empty_buffers(model), *owners]
+        try:
+            # This comes first, as a model with a flaw may not be able to give its state dict.
+            self.schema()
+        except ConfigurationError:
+            # The cause may be a typo in the pattern that was meant to avoid this.
+            self._map.check(names)
+            raise
+        unseen = list(_extras.unseen(model, found))
+        self._map.check([*names, *unseen])
+        if lost := [name for name in unseen if not self._map.is_local([name])]:
+            raise ConfigurationError(
+                f"{lost[0]!r} is in the model's state_dict(), but is no parameter, buffer or extra"
+                f" state, so it cannot be synced. Make it one of those, {_inventory.OR_KEEP_LOCAL}"
+            )
 
     def schema(self) -> Schema:
-        specs, places = [], {}
+        specs = [self._map.describe(extra.inspect())[0] for extra in self._extras.values()]
+        places = {}
         found = list(_inventory.slots(self._model, sharded=self._sharded))
+        replaced = _peft.replaced(self._model)
         for tied in _inventory.group_tied(found):
-            if not self._map.is_local([slot.name for slot in tied]):
-                spec, axes = self._map.describe(_inventory.inspect(tied))
-                specs.append(spec)
-                places[spec.name] = (tied[0], axes)
+            if self._map.is_local([slot.name for slot in tied]):
+                continue
+            unused = all(id(slot.owner) in replaced for slot in tied)
+            tensor = dataclasses.replace(_inventory.inspect(tied), unchecked=unused)
+            spec, axes = self._map.describe(tensor)
+            if not spec.unchecked and (flaw := _inventory.flaw_in(tied[0].values)):
+                raise ConfigurationError(
+                    f"The tensor {tied[0].name!r} {flaw}, {_inventory.OR_KEEP_LOCAL}"
+                )
+            specs.append(spec)
+            places[spec.name] = (tied[0], axes)
         schema = Schema(tuple(specs))
         _inventory.refuse_overlap([places[s.name][0] for s in specs if s.role == "trainable"])
         self._places = places
+        self._specs = schema.by_name()
         return schema
 
     def snapshot(self, names: Sequence[str]) -> Mapping[str, TensorBytes]:
+        extras = self._extras
         return {
-            name: TensorBytes.from_numpy(_transfer.as_numpy(self._stored(name).cpu()))
+            name: extras[name].read() if name in extras else _values.snapshot(self._stored(name))
             for name in names
         }
 
     def apply(self, tensors: Mapping[str, TensorBytes]) -> None:
-        for name, tensor in tensors.items():
-            if tensor.shape != (shape := tuple(self._stored(name).shape)):
-                raise ConfigurationError(f"{name!r} has the shape {shape}, not {tensor.shape}.")
-        for name, tensor in tensors.items():
-            _transfer.overwrite(self._stored(name), tensor.to_numpy())
+        shapes = {n: tuple(self._stored(n).shape) for n in tensors if n not in self._extras}
+        resized = [name for name, shape in shapes.items() if tensors[name].shape != shape]
+        for name in resized:
+            if self._specs[name].role != "buffer":
+                raise ConfigurationError(
+                    f"{name!r} has the shape {shapes[name]}, not {tensors[name].shape}."
+                )
+        for name in resized:
+            self._resize(name, tensors[name].shape)
+        for name in shapes:
+            _values.overwrite(self._stored(name), _values.view(tensors[name]))
+        # As in load_state_dict, a module gets its extra state after its tensors.
+        for name in tensors.keys() - shapes.keys():
+            self._extras[name].write(tensors[name])
+
+    def sample(self, names: Sequence[str]) -> Mapping[str, Floats]:
+        return _values.sample({name: self._stored(name) for name in names if name in self._places})
 
     def read(self, targets: Mapping[Region, Floats]) -> Callable[[], None] | None:
         pending = [
@@ -118,7 +180,8 @@ class TorchAdapter(Adapter):
             for tied in _inventory.group_tied(found)
             for slot in tied
         }
-        return _forms.forms(self._model, sources, frozen, self._converted)
+        extras = {e.key: Source(name) for name, e in self._extras.items() if not e.encoded}
+        return _forms.forms(self._model, sources, extras, frozen, self._converted)
 
     def adapt_optimizers(self, optimizers: Sequence[object]) -> OptimizerAdapter:
         return TorchOptimizers(optimizers, self._names())
@@ -132,4 +195,16 @@ class TorchAdapter(Adapter):
         if name not in self._places:
             raise ConfigurationError(f"The model has no tensor that is stored as {name!r}.")
         slot, axes = self._places[name]
-        return slot.values.detach().permute(axes)
+        if self._specs[name].unchecked and _inventory.flaw_in(slot.values):
+            return torch.empty(0, dtype=torch.float32, device="cpu")
+        values = _values.as_pairs(slot.values.detach())
+        # A buffer may have gained axes since the schema was taken.
+        return values if list(axes) == sorted(axes) else values.permute(axes)
+
+    def _resize(self, name: str, stored: tuple[int, ...]) -> None:
+        """Give a buffer another shape. It stays the same object, and its values are lost."""
+        slot, axes = self._places[name]
+        shape = list(stored)
+        if len(axes) == len(stored):
+            shape = [stored[axes.index(axis)] for axis in range(len(axes))]
+        slot.tensor.data = slot.tensor.new_empty(shape[:-1] if slot.tensor.is_complex() else shape)

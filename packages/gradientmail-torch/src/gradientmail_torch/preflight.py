@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from gradientmail.adapters import Adapter, adapt
 from gradientmail.errors import ConfigurationError
 from gradientmail.preflight import Batch, Evaluate
-from gradientmail_torch import _inventory
+from gradientmail_torch import _inventory, _values
 from gradientmail_torch._transfer import as_numpy, as_tensor
 from gradientmail_torch.adapter import TorchAdapter
 
@@ -53,12 +53,12 @@ def _differentiate(
         slot.tensor: name
         for name in names
         for slot in ties[adapter._places[name][0].name]
-        if slot.tensor.requires_grad
+        if not slot.is_buffer
     }
     if not owners:
         raise ConfigurationError("The model has nothing to train. Unfreeze some of its tensors.")
     device = next(model.parameters()).device
-    with _undisturbed(model), torch.enable_grad():
+    with _undisturbed(model), _thawed(list(owners)), torch.enable_grad():
         value = loss(model, {name: as_tensor(array).to(device) for name, array in batch.items()})
         if not isinstance(value, torch.Tensor) or value.numel() != 1 or not value.requires_grad:
             raise ConfigurationError(
@@ -68,9 +68,23 @@ def _differentiate(
         shares = torch.autograd.grad(value, list(owners), materialize_grads=True)
     found: dict[str, NDArray[Any]] = {}
     for name, share in zip(owners.values(), shares, strict=True):
-        stored = as_numpy(share.to_dense().permute(adapter._places[name][1]).cpu())
+        pairs = _values.as_pairs(share.to_dense().resolve_conj())
+        stored = as_numpy(pairs.permute(adapter._places[name][1]).cpu())
         found[name] = found[name] + stored if name in found else stored
     return value.item(), found
+
+
+@contextlib.contextmanager
+def _thawed(parameters: list[torch.Tensor]) -> Iterator[None]:
+    """The run may train a parameter that is frozen just now."""
+    frozen = [parameter for parameter in parameters if not parameter.requires_grad]
+    try:
+        for parameter in frozen:
+            parameter.requires_grad_(True)
+        yield
+    finally:
+        for parameter in frozen:
+            parameter.requires_grad_(False)
 
 
 @contextlib.contextmanager
@@ -90,5 +104,7 @@ def _undisturbed(model: torch.nn.Module) -> Iterator[None]:
             module.training = training
             module._buffers.update(tables[module])
         for buffer, saved in values.items():
-            if not torch.equal(buffer.cpu(), saved):
+            if buffer.shape != saved.shape:
+                buffer.data = saved.to(buffer.device)
+            elif not torch.equal(buffer.cpu(), saved):
                 buffer.detach().copy_(saved)

@@ -7,10 +7,13 @@ from typing import Any, ClassVar
 import numpy as np
 from numpy.typing import NDArray
 
+from gradientmail.adapters.arrays import sample_array
 from gradientmail.adapters.forms import Form
 from gradientmail.adapters.optimizers import OptimizerAdapter
 from gradientmail.errors import ConfigurationError
 from gradientmail.serialization import Floats, Region, Schema, TensorBytes
+
+_LARGEST_SAMPLED = 1 << 16
 
 
 class Adapter(ABC):
@@ -33,7 +36,10 @@ class Adapter(ABC):
 
     @abstractmethod
     def apply(self, tensors: Mapping[str, TensorBytes]) -> None:
-        """Overwrite these tensors, in place where the framework allows. Dtypes are the model's."""
+        """Overwrite these tensors, in place where the framework allows. Dtypes are the model's.
+
+        A buffer may come in another shape than it has, which it then takes.
+        """
 
     def read(self, targets: Mapping[Region, Floats]) -> Callable[[], None] | None:
         """Copy each region of a trainable tensor into its target, a flat float32 array.
@@ -57,6 +63,16 @@ class Adapter(ABC):
         for region, flat in values.items():
             write_array(arrays[region.name][region.index], flat, keep)
         self.apply({name: TensorBytes.from_numpy(array) for name, array in arrays.items()})
+
+    def sample(self, names: Sequence[str]) -> Mapping[str, Floats]:
+        """A few values of each of these frozen tensors, flat, and from the same places each time.
+
+        They show a tensor that changes although it is frozen. This runs once a cycle, so without
+        an override, which can avoid the copies, it leaves large tensors out.
+        """
+        specs = self.schema().by_name()
+        small = self.snapshot([name for name in names if specs[name].size <= _LARGEST_SAMPLED])
+        return {name: sample_array(tensor.to_numpy()) for name, tensor in small.items()}
 
     def identities(self, names: Sequence[str]) -> Set[Hashable]:
         """Values that another adapter of the same tensors would give too, such as their ``id``.

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from gradientmail.errors import ConfigurationError
-from gradientmail.serialization import ParameterSpec, Role
+from gradientmail.serialization import FLOAT_DTYPES, ParameterSpec, Role
 
 __all__ = ["Axes", "Patterns", "TensorInfo", "TensorMap"]
 
@@ -22,6 +22,10 @@ class TensorInfo:
         names: More than one if it is tied. The first is the one to store it under.
         shape: In the framework's own layout.
         axes: The order of axes that gives torch's layout, where that is another one.
+        complex: Whether it is complex. ``dtype`` is then that of its parts, and the spec and the
+            order of axes that ``TensorMap.describe`` gives have a last axis of two for them.
+        opaque: See ``ParameterSpec``.
+        unchecked: Whether the framework knows that the values do not matter, if it is frozen.
     """
 
     names: Sequence[str]
@@ -30,6 +34,9 @@ class TensorInfo:
     role: Role
     embedding: bool = False
     axes: Axes | None = None
+    complex: bool = False
+    opaque: bool = False
+    unchecked: bool = False
 
 
 class _Pattern:
@@ -54,6 +61,10 @@ def _patterns(option: str, texts: Patterns) -> list[_Pattern]:
     return [_Pattern(option, text) for text in ([texts] if isinstance(texts, str) else texts)]
 
 
+def _any_selects(patterns: Iterable[_Pattern], names: Sequence[str]) -> bool:
+    return any(pattern.selects(names) for pattern in patterns)
+
+
 def _rules(option: str, rules: Mapping[str, Any] | None) -> list[tuple[_Pattern, Any]]:
     if not isinstance(rules, Mapping | None):
         raise ConfigurationError(f"{option} takes a dict with names as keys, not {rules!r}.")
@@ -71,8 +82,10 @@ class TensorMap:
             Rules apply in order, each to the result of those before it.
         transpose: Pattern to the order of axes to store, as ``numpy.transpose`` takes it.
         keep_local: Tensors that the run never sees.
-        buffers: Tensors to average, whatever role the framework gives them.
+        trainable: Frozen tensors that will be trained at some time.
+        buffers: Tensors to sync as they are, whatever role the framework gives them.
         frozen: Tensors to compare between nodes and never send.
+        unchecked: Frozen tensors that may differ from the run's, in values, dtype and shape.
     """
 
     def __init__(
@@ -83,12 +96,16 @@ class TensorMap:
         keep_local: Patterns = (),
         buffers: Patterns = (),
         frozen: Patterns = (),
+        trainable: Patterns = (),
+        unchecked: Patterns = (),
     ) -> None:
         self._rename = _rules("rename", rename)
         self._transpose = _rules("transpose", transpose)
         self._local = _patterns("keep_local", keep_local)
         self._buffers = _patterns("buffers", buffers)
         self._frozen = _patterns("frozen", frozen)
+        self._trainable = _patterns("trainable", trainable)
+        self._unchecked = _patterns("unchecked", unchecked)
         for pattern, template in self._rename:
             if not isinstance(template, str) or template.count("*") > pattern.text.count("*"):
                 raise ConfigurationError(
@@ -99,7 +116,8 @@ class TensorMap:
     def check(self, names: Collection[str]) -> None:
         """Refuse a rule that matches none of the model's ``names``: it is most likely a typo."""
         transposed = (pattern for pattern, _ in self._transpose)
-        for pattern in (*self._local, *self._buffers, *self._frozen, *transposed):
+        roles = (*self._trainable, *self._buffers, *self._frozen, *self._unchecked)
+        for pattern in (*self._local, *roles, *transposed):
             _require_match(pattern, names)
         for pattern, template in self._rename:
             _require_match(pattern, names)
@@ -107,20 +125,41 @@ class TensorMap:
 
     def is_local(self, names: Sequence[str]) -> bool:
         """Whether the tensor with these names stays out of the run."""
-        return any(pattern.selects(names) for pattern in self._local)
+        return _any_selects(self._local, names)
 
     def describe(self, tensor: TensorInfo) -> tuple[ParameterSpec, Axes]:
         """The tensor's spec, and the order of its own axes that gives the stored layout."""
-        role = tensor.role
-        if any(pattern.selects(tensor.names) for pattern in self._buffers):
-            role = "buffer"
-        if any(pattern.selects(tensor.names) for pattern in self._frozen):
-            role = "frozen"
+        role = self._role(tensor)
         axes = self._axes(tensor)
         shape = tuple(tensor.shape[axis] for axis in axes)
+        if tensor.complex:
+            axes = (*axes, len(axes))
+            shape = (*shape, 2)
         name, *aliases = dict.fromkeys(map(self._renamed, tensor.names))
-        spec = ParameterSpec(name, tensor.dtype, shape, role, tensor.embedding, tuple(aliases))
+        unchecked = tensor.unchecked or _any_selects(self._unchecked, tensor.names)
+        spec = ParameterSpec(
+            name,
+            tensor.dtype,
+            shape,
+            role,
+            tensor.embedding,
+            tuple(aliases),
+            complex=tensor.complex,
+            opaque=tensor.opaque and role == "buffer",
+            unchecked=unchecked and role == "frozen",
+        )
         return spec, axes
+
+    def _role(self, tensor: TensorInfo) -> Role:
+        if _any_selects(self._frozen, tensor.names):
+            return "frozen"
+        if _any_selects(self._buffers, tensor.names):
+            return "buffer"
+        # A pattern for a whole layer also selects its statistics and its packed weights.
+        can_thaw = tensor.role == "frozen" and tensor.dtype in FLOAT_DTYPES
+        if can_thaw and _any_selects(self._trainable, tensor.names):
+            return "trainable"
+        return tensor.role
 
     def _renamed(self, name: str) -> str:
         for pattern, template in self._rename:

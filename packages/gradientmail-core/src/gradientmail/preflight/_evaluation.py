@@ -52,7 +52,7 @@ def reference_weights(adapter: Adapter) -> tuple[tuple[ParameterSpec, ...], Arra
             if not values.any():
                 values = np.asarray(_NUDGE * generator.standard_normal(spec.shape, np.float32))
             values, dtype = values.astype(DTYPES["BF16"]), "BF16"
-        specs.append(ParameterSpec(spec.name, dtype, spec.shape, spec.role))
+        specs.append(ParameterSpec(spec.name, dtype, values.shape, spec.role, opaque=spec.opaque))
         weights[spec.name] = values
     return tuple(specs), weights
 
@@ -60,12 +60,21 @@ def reference_weights(adapter: Adapter) -> tuple[tuple[ParameterSpec, ...], Arra
 def require_same_tensors(adapter: Adapter, spec: Spec) -> None:
     """Raise unless the model can take the reference's weights."""
 
+    own = adapter.schema().parameters
+    # A buffer of at most one value is a placeholder, which its first use resizes.
+    buffers = [one for one in (*own, *spec.tensors) if one.role == "buffer"]
+    shapeless = {one.name for one in buffers if one.size <= 1}
+
     def described(specs: tuple[ParameterSpec, ...]) -> set[str]:
         # Frameworks disagree on which counters to keep, and no output depends on them.
         synced = (one for one in specs if one.role != "frozen" and one.dtype in FLOAT_DTYPES)
-        return {f"{one.name!r} {one.shape} {one.role}" for one in synced}
+        return {
+            f"{one.name!r} {() if one.name in shapeless else one.shape} {one.role}"
+            for one in synced
+            if not one.opaque
+        }
 
-    ours, theirs = described(adapter.schema().parameters), described(spec.tensors)
+    ours, theirs = described(own), described(spec.tensors)
     if differing := sorted(ours ^ theirs):
         lines = (f"{one} is only {'here' if one in ours else 'there'}" for one in differing[:6])
         raise MismatchError(

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from gradientmail.protocol import keys
 from gradientmail.protocol.manifest import Manifest, has_free_buffers
 from gradientmail.protocol.memory import Pool
-from gradientmail.serialization import DTYPES, FLOAT_DTYPES, Floats, ParameterSpec, Region
+from gradientmail.serialization import DTYPES, Floats, ParameterSpec, Region, holds_floats
 
 # A manifest does not know the size of a buffer that has changed its shape. This bounds the bytes of
 # all such buffers in a fragment.
@@ -67,7 +67,7 @@ class Layout:
         for region in manifest.regions[index]:
             spec = specs[region.name]
             if spec.role == "buffer":
-                narrow = spec.dtype in FLOAT_DTYPES and spec.dtype != "F64"
+                narrow = holds_floats(spec.dtype) and spec.dtype != "F64"
                 dtype = "F32" if narrow else spec.dtype
                 self.buffers[spec.name] = dataclasses.replace(spec, dtype=dtype)
                 continue

@@ -19,7 +19,7 @@ from gradientmail.inspection._work import Meter, OnProgress
 from gradientmail.mailbox import Data
 from gradientmail.protocol.attachments import CONTENTS
 from gradientmail.protocol.sealing import Slot, fills, raw_bytes
-from gradientmail.serialization import DTYPES
+from gradientmail.serialization import COMPLEX, DTYPES
 
 _CHUNK = 1 << 22
 
@@ -113,6 +113,8 @@ def _check_tensors(file: BinaryIO, header: Header, on_progress: OnProgress) -> A
 
 def _matches(header: Header, source: Source, slot: Slot, chunks: Iterable[Data]) -> bool:
     """Whether a tensor, taken back to the stored layout, is the one that the receipt covers."""
+    if slot.dtype == COMPLEX:
+        slot = Slot("F32", (*slot.shape, 2), slot.data_offsets)
     shape = slot.shape
     if source.axes:
         try:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from gradientmail.adapters.forms import Form, Source
 from gradientmail.display import counted
 from gradientmail.errors import ConfigurationError, CorruptObjectError
+from gradientmail.inspection._exporting.weights import saved_as_complex
 from gradientmail.protocol import blueprints
 from gradientmail.protocol.blueprints import Blueprint
 from gradientmail.protocol.manifest import Manifest
@@ -116,6 +117,14 @@ def _omissions(manifest: Manifest, form: Form, tensors: Mapping[str, Source]) ->
         yield (
             f"It lacks {_some(trained, 'trained tensor')}, outside the model that its library"
             f" loads. The format {STORED!r} has every trained tensor."
+        )
+    if extra := [spec.name for spec in left if spec.opaque]:
+        yield f"It lacks the extra state of modules, such as {min(extra)!r}. gm.load restores it."
+    kept = [spec for spec in manifest.tensors if spec.name in written]
+    if paired := [spec.name for spec in kept if spec.complex and not saved_as_complex(spec)]:
+        yield (
+            f"It holds {_some(paired, 'complex tensor')}, as pairs of floats, since safetensors has"
+            " only complex64."
         )
     if local := [name for name, source in form.tensors.items() if source is None]:
         yield f"It lacks {_some(local, 'tensor')}, which learners keep local."

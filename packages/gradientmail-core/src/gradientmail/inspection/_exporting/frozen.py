@@ -8,16 +8,19 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import safetensors
 import xxhash
 from numpy.typing import NDArray
 
+from gradientmail.adapters.arrays import as_pairs
 from gradientmail.adapters.forms import Source
 from gradientmail.display import counted
-from gradientmail.errors import ConfigurationError, MismatchError
+from gradientmail.errors import ConfigurationError, CorruptObjectError, MismatchError
 from gradientmail.protocol.manifest import Manifest
-from gradientmail.protocol.sealing import raw_bytes
-from gradientmail.serialization import DTYPES
+from gradientmail.protocol.sealing import fills, header_end, raw_bytes, read_header
+from gradientmail.serialization import COMPLEX, DTYPES
+
+# The format's own limit.
+_LONGEST_HEADER = 100_000_008
 
 
 def find(
@@ -62,9 +65,24 @@ def _arrays(base: Path) -> Iterator[NDArray[Any]]:
         )
     for file in files:
         try:
-            with safetensors.safe_open(file, "numpy") as checkpoint:
-                for name in checkpoint.offset_keys():
-                    if checkpoint.get_slice(name).get_dtype() in DTYPES:
-                        yield checkpoint.get_tensor(name)
-        except (OSError, safetensors.SafetensorError) as error:
+            yield from _arrays_in(file)
+        except (OSError, ValueError, CorruptObjectError) as error:
             raise ConfigurationError(f"Cannot read {file} as safetensors: {error}.") from None
+
+
+def _arrays_in(path: Path) -> Iterator[NDArray[Any]]:
+    """The library's own reader has no float8 for NumPy."""
+    with path.open("rb") as file:
+        start = header_end(file.read(8))
+        size = path.stat().st_size
+        if start > min(size, _LONGEST_HEADER):
+            raise ValueError("its header is damaged")
+        _, slots = read_header(path.name, file.read(start - 8))
+        if not fills(slots.values(), size - start):
+            raise ValueError("it is cut short, or its tensors do not fill it")
+        for slot in sorted(slots.values(), key=lambda slot: slot.data_offsets):
+            dtype = np.dtype(np.complex64) if slot.dtype == COMPLEX else DTYPES.get(slot.dtype)
+            if dtype is not None:
+                begin, end = slot.data_offsets
+                file.seek(start + begin)
+                yield as_pairs(np.frombuffer(file.read(end - begin), dtype).reshape(slot.shape))

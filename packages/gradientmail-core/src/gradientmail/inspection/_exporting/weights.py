@@ -1,5 +1,8 @@
 """Safetensors files that are filled in any order, so that no tensor has to wait in memory."""
 
+import dataclasses
+import shutil
+import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -20,7 +23,7 @@ from gradientmail.inspection._auditing.receipt import (
 )
 from gradientmail.protocol.manifest import Manifest
 from gradientmail.protocol.sealing import Slot, raw_bytes
-from gradientmail.serialization import DTYPES, ParameterSpec, dtype_name
+from gradientmail.serialization import COMPLEX, DTYPES, ParameterSpec, dtype_name
 
 # It stands in for a hash that is not known yet.
 BLANK = "0" * 64
@@ -39,8 +42,10 @@ class WeightsFile:
         self.path = path
         self.tensors = tensors
         self.seal = ""
-        specs = manifest.schema.by_name()
+        specs = self._specs = manifest.schema.by_name()
         self._slots = _slots(specs, tensors)
+        # The buffers that have left the founder's shapes, so that their slots do not fit them.
+        self._reshaped: dict[str, NDArray[Any]] = {}
         self._names: dict[str, list[str]] = {}
         for name, source in tensors.items():
             self._names.setdefault(source.stored, []).append(name)
@@ -59,6 +64,7 @@ class WeightsFile:
 
     def begin(self, receipt: Receipt) -> None:
         """Make room for the header. It holds hashes of what follows, but its length is known."""
+        self._reshaped.clear()
         header = self._header(receipt, dict.fromkeys(self._hashed, BLANK))
         self._start = len(header)
         self.path.write_bytes(header)
@@ -68,6 +74,9 @@ class WeightsFile:
         if stored in self._frozen:
             dtype = dtype_name(array.dtype)
             self._frozen[stored] = tensor_hash(dtype, array.shape, [raw_bytes(array)])
+        if stored in self._names and array.shape != self._specs[stored].shape:
+            self._reshaped[stored] = array
+            return
         for name in self._names.get(stored, ()):
             with self.path.open("r+b") as file:
                 file.seek(self._start + self._slots[name].data_offsets[0])
@@ -75,8 +84,32 @@ class WeightsFile:
 
     def finish(self, receipt: Receipt, hashes: Mapping[str, str]) -> None:
         """Write the header, given the hashes of the run's tensors."""
+        if self._reshaped:
+            self._rearrange(receipt)
         with self.path.open("r+b") as file:
             file.write(self._header(receipt, hashes))
+
+    def _rearrange(self, receipt: Receipt) -> None:
+        """Write the file again, with slots that fit the reshaped buffers."""
+        reshaped = dict(self._reshaped)
+        old_slots = self._slots
+        old_start = self._start
+        for stored, array in reshaped.items():
+            self._specs[stored] = dataclasses.replace(self._specs[stored], shape=array.shape)
+        self._slots = _slots(self._specs, self.tensors)
+        with tempfile.TemporaryFile(dir=self.path.parent) as old:
+            with self.path.open("rb") as file:
+                shutil.copyfileobj(file, old)
+            self.begin(receipt)
+            with self.path.open("r+b") as file:
+                for name, slot in old_slots.items():
+                    if self.tensors[name].stored not in reshaped:
+                        start, stop = slot.data_offsets
+                        old.seek(old_start + start)
+                        file.seek(self._start + self._slots[name].data_offsets[0])
+                        file.write(old.read(stop - start))
+        for stored, array in reshaped.items():
+            self.store(stored, array)
 
     def _header(self, receipt: Receipt, hashes: Mapping[str, str]) -> bytes:
         metadata = {
@@ -119,12 +152,25 @@ def _slots(specs: Mapping[str, ParameterSpec], tensors: Mapping[str, Source]) ->
     """Where each name's bytes go. The widest dtypes come first, which aligns every tensor."""
     slots = {}
     offset = 0
-    for name in sorted(tensors, key=lambda n: -DTYPES[specs[tensors[n].stored].dtype].itemsize):
+    for name in sorted(tensors, key=lambda name: -_width(specs[tensors[name].stored])):
         spec = specs[tensors[name].stored]
+        shape = tensors[name].saved_shape(spec.shape)
         end = offset + byte_length(spec)
-        slots[name] = Slot(spec.dtype, tensors[name].saved_shape(spec.shape), (offset, end))
+        if saved_as_complex(spec):
+            slots[name] = Slot(COMPLEX, shape[:-1], (offset, end))
+        else:
+            slots[name] = Slot(spec.dtype, shape, (offset, end))
         offset = end
     return slots
+
+
+def saved_as_complex(spec: ParameterSpec) -> bool:
+    """Whether a tensor is complex, in the one precision for which safetensors has a dtype."""
+    return spec.complex and spec.dtype == "F32"
+
+
+def _width(spec: ParameterSpec) -> int:
+    return DTYPES[spec.dtype].itemsize * (2 if saved_as_complex(spec) else 1)
 
 
 def _as_stored(

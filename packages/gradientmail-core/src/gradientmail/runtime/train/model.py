@@ -1,7 +1,7 @@
 """A user's model, as the run sees it. Everything here runs on the caller's thread."""
 
 import math
-from collections.abc import Hashable, Iterable, Mapping, Set
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Set
 from typing import Any
 
 import numpy as np
@@ -15,11 +15,12 @@ from gradientmail.protocol.buffers import Buffers
 from gradientmail.protocol.layout import Layout
 from gradientmail.protocol.manifest import Manifest
 from gradientmail.protocol.sealing import raw_bytes
-from gradientmail.serialization import DTYPES, FLOAT_DTYPES, Floats, ParameterSpec, TensorBytes
+from gradientmail.runtime.train import matching
+from gradientmail.runtime.train.matching import Difference
+from gradientmail.serialization import DTYPES, FLOAT_DTYPES, Floats, TensorBytes
 
 # Two copies of a frozen tensor are compared in the first of these dtypes that either has.
 _NARROWEST_FIRST = ("BF16", "F16", "F32", "F64")
-_SHOWN = 8
 
 
 class Model:
@@ -69,16 +70,11 @@ class Model:
 
     def check(self, manifest: Manifest, url: str, training: bool = True) -> None:
         """Raise unless this is the run's model. Only for ``training`` must the same be frozen."""
-        theirs = manifest.schema.by_name()
-        differences = list(_differences(self.specs, theirs, "in the run", training))
-        for name, hashes in manifest.fingerprints.items() if not differences else ():
-            dtype = [dtype for dtype in _comparable(self.specs[name].dtype) if dtype in hashes][-1:]
-            if not dtype or self._hashes(name, dtype)[dtype[0]] != hashes[dtype[0]]:
-                differences.append(f"{name!r} is frozen, and holds other values than in the run")
-        if differences:
+        differences = list(matching.from_the_run(self.specs, manifest, training))
+        if differences := differences or list(self._other_frozen_values(manifest)):
+            advice = "Use the run's model, or start a new run in another location."
             raise MismatchError(
-                f"This model is not the one in {url}:{_listing(differences)}\nUse the run's model,"
-                " or start a new run in another location."
+                f"This model is not the one in {url}:{matching.listing(differences, advice)}"
             )
 
     def blueprint(self) -> Blueprint:
@@ -90,33 +86,39 @@ class Model:
         """Raise if a LoRA matrix has another scale here than in the founder's model."""
         theirs = founder.scales if founder else {}
         differences = [
-            f"{name!r} is scaled by {scale:g} here, and by {theirs[name]:g} in the run"
+            Difference(f"{name!r} is scaled by {scale:g} here, and by {theirs[name]:g} in the run")
             for name, scale in sorted(self.scales.items())
             if name in theirs and not math.isclose(scale, theirs[name], rel_tol=1e-5)
         ]
         if differences:
+            advice = (
+                "Use the run's lora_alpha. The scale is lora_alpha / r in peft, or lora_alpha /"
+                " sqrt(r) with use_rslora, and is called scale in mlx-lm."
+            )
             raise MismatchError(
-                f"This model's LoRA scaling is not that of {url}:{_listing(differences)}\nUse the"
-                " run's lora_alpha. The scale is lora_alpha / r in peft, or lora_alpha / sqrt(r)"
-                " with use_rslora, and is called scale in mlx-lm."
+                f"This model's LoRA scaling is not that of {url}:"
+                + matching.listing(differences, advice)
             )
 
     def check_unchanged(self) -> None:
-        """Raise if tensors have been added, removed, reshaped, frozen or unfrozen since joining."""
+        """Raise if tensors have been added, removed, cast, resized or unfrozen since joining."""
         if (schema := self.adapter.schema()) == self.schema:
             return
-        now = schema.by_name()
-        differences = list(_differences(now, self.specs, "when it joined", training=True))
-        differences += [
-            f"{name!r} is {now[name].dtype}, and was {spec.dtype}"
-            for name, spec in self.specs.items()
-            if name in now and now[name].dtype != spec.dtype
-        ]
-        if differences:
+        if differences := list(matching.since_joining(schema.by_name(), self.specs)):
+            advice = "Cast and resize before joining. To train other tensors, start a new run."
             raise ConfigurationError(
-                f"The model changed in mid-run:{_listing(differences)}\nFreeze, unfreeze, cast and"
-                " resize before joining. To train other tensors, start a new run."
+                f"The model changed in mid-run:{matching.listing(differences, advice)}"
             )
+
+    def _other_frozen_values(self, manifest: Manifest) -> Iterator[Difference]:
+        vouched_for = matching.vouched_for(self.specs, manifest.schema.by_name())
+        for name, hashes in manifest.fingerprints.items():
+            if name in vouched_for:
+                continue
+            dtype = [dtype for dtype in _comparable(self.specs[name].dtype) if dtype in hashes][-1:]
+            if not dtype or self._hashes(name, dtype)[dtype[0]] != hashes[dtype[0]]:
+                text = f"{name!r} is frozen, and holds other values than in the run"
+                yield Difference(text, matching.OTHER_BASE)
 
     def _as_held(self, name: str, array: NDArray[Any]) -> TensorBytes:
         return TensorBytes.from_numpy(array.astype(DTYPES[self.specs[name].dtype], copy=False))
@@ -137,33 +139,3 @@ def _comparable(dtype: str) -> tuple[str, ...]:
     if dtype not in FLOAT_DTYPES:
         return (dtype,)
     return _NARROWEST_FIRST[: _NARROWEST_FIRST.index(dtype) + 1]
-
-
-def _differences(
-    ours: Mapping[str, ParameterSpec],
-    theirs: Mapping[str, ParameterSpec],
-    there: str,
-    training: bool,
-) -> Iterable[str]:
-    for name in sorted(ours.keys() | theirs.keys()):
-        here, other = ours.get(name), theirs.get(name)
-        if here is None or other is None:
-            only = here or theirs[name]
-            # Frameworks disagree on which counters to keep, and no output depends on them.
-            if only.role != "buffer" or only.dtype in FLOAT_DTYPES:
-                yield f"{name!r} {only.shape} is only {'here' if here else there}"
-        elif here.shape != other.shape:
-            yield f"{name!r} has shape {here.shape} here, and {other.shape} {there}"
-        elif training and here.role != other.role:
-            yield f"{name!r} is {_role(here)} here, and {_role(other)} {there}"
-        elif (here.dtype in FLOAT_DTYPES) != (other.dtype in FLOAT_DTYPES):
-            yield f"{name!r} is {here.dtype} here, and {other.dtype} {there}"
-
-
-def _role(spec: ParameterSpec) -> str:
-    return "a buffer" if spec.role == "buffer" else spec.role
-
-
-def _listing(differences: list[str]) -> str:
-    more = [f"and {len(differences) - _SHOWN} more"] if len(differences) > _SHOWN else []
-    return "".join(f"\n  {line}" for line in differences[:_SHOWN] + more)

@@ -15,6 +15,7 @@ from gradientmail.runtime.send.deltas import State
 from gradientmail.runtime.train.account import Account, overwrite
 from gradientmail.runtime.train.cadence import Cadence
 from gradientmail.runtime.train.finish import Finish
+from gradientmail.runtime.train.frozen import FrozenWatch
 from gradientmail.runtime.train.model import Model
 from gradientmail.runtime.train.undoing import UndoWatch
 
@@ -56,6 +57,7 @@ class Trainer:
             UndoWatch(model, layout, only_the_join=on_weights_changed is not None)
             for layout in node.member.run.layouts
         ]
+        self._frozen = FrozenWatch(model)
         self._tasks = node.tasks
         self._odometer = node.odometer
         self._loss: Any = None
@@ -72,7 +74,7 @@ class Trainer:
         )
 
     async def align(self) -> None:
-        """Copy the run's weights into the model. This comes before the first step."""
+        """Copy the run's weights into the model. This comes first, and after the last flush."""
         with self._shield():
             anchors = await self.host.call(self.node.replicas.hand_over())
             now = self._odometer.mark()
@@ -83,6 +85,9 @@ class Trainer:
                 with watch.writing(now.steps):
                     overwrite(self.model, account.anchor)
             self._on_weights_changed()
+        if now.steps:
+            # Only now, so that the error costs none of the last work.
+            self._frozen.check()
 
     def add_farewell(self, farewell: Farewell) -> None:
         """Have this run on the loop once the last work is committed, while the lease stands."""
@@ -178,6 +183,8 @@ class Trainer:
         with self._shield(), self._all_or_nothing():
             if self._odometer.steps >= self._check_due:
                 self.model.check_unchanged()
+                if not self.node.presence.leaving:
+                    self._frozen.check()
                 self._check_due = self._odometer.steps + self.node.log.algorithm.sync_every
             for watch in self._watches:
                 watch.check(self._odometer.steps)
