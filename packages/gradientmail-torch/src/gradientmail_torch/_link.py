@@ -2,7 +2,7 @@
 
 import contextlib
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ import torch.distributed as dist
 import gradientmail as gm
 from gradientmail.errors import ConfigurationError
 from gradientmail.learner.arguments import location
+from gradientmail_torch._aside import Aside
 from gradientmail_torch._files import attach_files
 from gradientmail_torch._schedules import Schedule
 from gradientmail_torch.adapter import TorchAdapter
@@ -21,7 +22,7 @@ class Link:
     """Once it is closed, its methods do nothing.
 
     Args:
-        arguments: The keywords of ``gm.Session``.
+        arguments: The keywords of ``gm.Session``. Without them it cannot join.
 
     Attributes:
         session: The newest session, which is an ``Island`` if the job has several ranks.
@@ -29,7 +30,10 @@ class Link:
     """
 
     def __init__(
-        self, learners: int, adapter_options: Mapping[str, Any] | None, arguments: dict[str, Any]
+        self,
+        learners: int,
+        adapter_options: Mapping[str, Any] | None,
+        arguments: dict[str, Any] | None,
     ) -> None:
         self.session: gm.Session | Island | None = None
         self.active = False
@@ -42,6 +46,16 @@ class Link:
         self._commit: gm.Commit | None = None
         self._schedules: Sequence[Schedule] = ()
         self._came_too_late = False
+        self._copy_weights: Callable[[], Aside] | None = None
+        self._aside: Aside | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy has no session. One that is made in mid-run, for a loader's worker, is inert.
+
+        It does not even get the arguments, among which functions are common that do not pickle.
+        """
+        arguments = None if self.active else self._arguments
+        return Link, (self._learners, self._adapter_options, arguments)
 
     @property
     def finished(self) -> bool:
@@ -63,6 +77,10 @@ class Link:
             handle_signals: False leaves them to the trainer, unless the job is an island.
             defaults: Keywords of ``gm.Session``, for those that the user has not given.
         """
+        if self._arguments is None:
+            raise ConfigurationError(
+                "This callback is a copy of one that was training. Make a new one to join the run."
+            )
         if deepspeed:
             raise ConfigurationError(
                 "DeepSpeed keeps its own copy of the weights, which would undo every commit. Train"
@@ -74,8 +92,12 @@ class Link:
         session: gm.Session | Island
         if several_ranks:
             session = Island(model, adapter_options=self._adapter_options, **arguments)
+            shards = session._shards
+            self._copy_weights = lambda: Aside(shards.local, shards.reshard)
         else:
-            session = gm.Session(TorchAdapter(model, **self._adapter_options), **arguments)
+            adapter = TorchAdapter(model, **self._adapter_options)
+            session = gm.Session(adapter, **arguments)
+            self._copy_weights = lambda: Aside(adapter, lambda: None)
         self.session = session
         self.active = True
         self._schedules = ()
@@ -99,6 +121,7 @@ class Link:
     def begin_step(self) -> None:
         """Give the model this node's own weights back, and set the learning rate."""
         self.release_commit()
+        self._aside = None
         if self.session and self.active:
             for schedule in self._schedules:
                 schedule.move_to(self.session.share_done)
@@ -111,6 +134,11 @@ class Link:
             except BaseException as error:
                 self.leave_after(error)
                 raise
+
+    def set_aside(self) -> None:
+        """Have a flush before the next step use the weights as they are now."""
+        if self._copy_weights and self.active and self._commit is None and self._aside is None:
+            self._aside = self._copy_weights()
 
     def hold_commit(self) -> None:
         """Put the committed weights into the model, until the next step begins."""
@@ -145,8 +173,10 @@ class Link:
             # Inside the session's block, a signal cuts the wait for the others short.
             block = self._session_block or self._enter(self.session)
             self._session_block = None
-            block.close()
-            self._commit = self._commit_block.enter_context(self.session.committed())
+            with self._own_weights(self.session, block) as swapped:
+                block.close()
+            if not swapped:
+                self._commit = self._commit_block.enter_context(self.session.committed())
 
     def leave_after(self, error: BaseException, signalled: bool = False) -> None:
         """End as a with block does: flush in haste after a signal, and otherwise not at all."""
@@ -158,11 +188,36 @@ class Link:
         self.active = False
         block, self._session_block = self._session_block, None
         if block is not None:
-            block.__exit__(*details)
+            with self._own_weights(self.session, block):
+                block.__exit__(*details)
         elif signalled or isinstance(error, KeyboardInterrupt):
-            self.session.hurry()
+            with self._own_weights(self.session, None):
+                self.session.hurry()
         else:
+            self._aside = None
             self.session.abandon()
+
+    @contextlib.contextmanager
+    def _own_weights(
+        self, session: gm.Session | Island, block: contextlib.ExitStack | None
+    ) -> Iterator[bool]:
+        """Inside, the model holds what was set aside. Gives whether it held something else."""
+        aside, self._aside = self._aside, None
+        if aside is None:
+            yield False
+            return
+        try:
+            aside.bring_back()
+        except BaseException:
+            # The model may be half one thing and half another.
+            session.abandon()
+            if block is not None:
+                block.close()
+            raise
+        try:
+            yield aside.swapped
+        finally:
+            aside.undo()
 
     def _enter(self, session: gm.Session | Island) -> contextlib.ExitStack:
         self._session_block = contextlib.ExitStack()

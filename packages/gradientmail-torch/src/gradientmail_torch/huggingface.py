@@ -16,7 +16,7 @@ from gradientmail_torch._shuffling import seed_generators, shuffle
 from gradientmail_torch.island import Island
 
 try:
-    from transformers import Trainer, TrainerCallback
+    from transformers import DefaultFlowCallback, Trainer, TrainerCallback
 except ModuleNotFoundError as error:
     raise MissingPluginError(
         f"This callback needs {error.name}. Install gradientmail-torch[transformers]."
@@ -64,7 +64,11 @@ class GradientMailCallback(TrainerCallback):
         self._batches = 0
         self._loss: float | None = None
         # The loggers come before this callback, and would miss its additions to a log.
-        trainer.callback_handler.callbacks.insert(0, _Progress(self._link))
+        callbacks = trainer.callback_handler.callbacks
+        callbacks.insert(0, _Progress(self._link))
+        # The flow callback says what follows a step. Any later one may then swap the weights.
+        flows = [at for at, one in enumerate(callbacks) if isinstance(one, DefaultFlowCallback)]
+        callbacks.insert(max(flows, default=0) + 1, _Ahead(self))
         _wrap(trainer, "train", self._training)
         # Older weights must not pass for work, and no hook is sure to come before they are loaded.
         _wrap(trainer, "_load_best_model", self._closed)
@@ -94,13 +98,14 @@ class GradientMailCallback(TrainerCallback):
             if args.eval_on_start:
                 self._link.hold_commit()
 
-    def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._link.begin_step()
-
     def on_substep_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._batches += 1
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        # Other callbacks may have asked for more.
+        self._prepare_for(control)
+
+    def _step(self, args: Any, control: Any) -> None:
         samples = self._samples_in(self._batches + 1, args.world_size)
         self._batches = 0
         if not self._trainer.accelerator.optimizer_step_was_skipped:
@@ -136,8 +141,11 @@ class GradientMailCallback(TrainerCallback):
         """Evaluation and the checkpoint follow at once."""
         if control.should_training_stop:
             self._link.close()
-        elif self._one_job and (control.should_evaluate or control.should_save):
-            self._link.hold_commit()
+        elif control.should_evaluate or control.should_save:
+            if self._one_job:
+                self._link.hold_commit()
+            else:
+                self._link.set_aside()
 
     def _budget(self, args: Any, loader: Any) -> gm.Budget:
         """Epochs are counted in samples, so that nodes with other batch sizes agree."""
@@ -170,6 +178,24 @@ class GradientMailCallback(TrainerCallback):
         yield
 
 
+class _Ahead(TrainerCallback):
+    """The hooks of a ``GradientMailCallback`` that must come before the user's other callbacks."""
+
+    def __init__(self, main: GradientMailCallback) -> None:
+        self._main = main
+
+    def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._main._link.begin_step()
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if self._main._link.active:
+            self._main._step(args, control)
+
+    def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._main._prepare_for(control)
+        self._main._link.set_aside()
+
+
 class _Progress(TrainerCallback):
     """Adds the run's progress to each training loss that is logged, and to the summary."""
 
@@ -188,10 +214,19 @@ class _Progress(TrainerCallback):
 def _wrap(trainer: Trainer, method: str, block: Callable[[], AbstractContextManager[None]]) -> None:
     """Have each call of one trainer's method run inside ``block``."""
     original = getattr(trainer, method)
+    # Unlike a closure this can be pickled, as a trainer is for a worker that is spawned.
+    wrapped = functools.partial(_call_inside, block, original)
+    setattr(
+        trainer, method, functools.update_wrapper(wrapped, original, ("__name__", "__doc__"), ())
+    )
 
-    @functools.wraps(original)
-    def wrapped(*args: Any, **kwargs: Any) -> Any:
-        with block():
-            return original(*args, **kwargs)
 
-    setattr(trainer, method, wrapped)
+def _call_inside(
+    block: Callable[[], AbstractContextManager[None]],
+    function: Callable[..., Any],
+    /,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    with block():
+        return function(*args, **kwargs)

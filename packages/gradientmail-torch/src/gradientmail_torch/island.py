@@ -70,7 +70,7 @@ class Island(Team):
         self._options = options or gm.Options()
         # Longer than any wait of rank 0, which has the better error to give.
         self._group = Group(self._options.stall_timeout + self._options.close_timeout)
-        shards = Shards(self._group, model, dict(adapter_options or {}))
+        shards = self._shards = Shards(self._group, model, dict(adapter_options or {}))
         self._leader = Leader(self._group, shards, on_weights_changed, optimizer)
         self._session: gm.Session
         self._samples = 0

@@ -21,6 +21,7 @@ from gradientmail_torch.island import Island
 
 try:
     from lightning.pytorch import Callback, LightningModule, Trainer
+    from lightning.pytorch.callbacks import StochasticWeightAveraging
     from lightning.pytorch.strategies import DeepSpeedStrategy
     from lightning.pytorch.utilities.data import extract_batch_size
     from lightning.pytorch.utilities.exceptions import SIGTERMException
@@ -74,6 +75,26 @@ class GradientMailCallback(Callback):
     def session(self) -> gm.Session | Island | None:
         """The session, once training has begun."""
         return self._link.session
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A dataset may refer to the trainer, and is pickled for workers that are spawned."""
+        state: dict[str, Any] = {
+            **vars(self),
+            "_hooks": [],
+            "_shuffled": None,
+            "_logged_before": {},
+        }
+        if self._link.active:
+            # It may be a lambda, and the copy will not train.
+            state["_count"] = extract_batch_size
+        return state
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        """Get ahead of the other callbacks, so that no weights they swap in pass for work."""
+        listed: list[Callback] = trainer.callbacks  # type: ignore[attr-defined]
+        others = [one for one in listed if not (isinstance(one, _Ahead) and one.main is self)]
+        # A new list, as Lightning is iterating over the old one.
+        trainer.callbacks = [_Ahead(self), *others]  # type: ignore[attr-defined]
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         _outlive_workers()
@@ -195,6 +216,36 @@ class GradientMailCallback(Callback):
     def _unhook(self) -> None:
         while self._hooks:
             self._hooks.pop().remove()
+
+
+class _Ahead(Callback):
+    """Does the part of a ``GradientMailCallback``'s hooks that cannot wait for its turn."""
+
+    def __init__(self, main: GradientMailCallback) -> None:
+        self.main = main
+
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        for one in trainer.callbacks:  # type: ignore[attr-defined]
+            # It adds an epoch that only gathers BatchNorm statistics for its average.
+            is_swa = isinstance(one, StochasticWeightAveraging)
+            if is_swa and 0 <= one.swa_end < trainer.current_epoch:
+                self.main._close(trainer)
+
+    def on_train_batch_start(self, *_: Any, **__: Any) -> None:
+        self.main._link.release_commit()
+
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self.main._one_job:
+            self.main._link.hold_commit()
+        else:
+            self.main._link.set_aside()
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self.main._link.set_aside()
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self.main._close(trainer)
+        self.main._link.release_commit()
 
 
 def _schedules(trainer: Trainer, module: LightningModule) -> list[Schedule]:
