@@ -25,3 +25,17 @@ def test_a_run_of_format_1_opens_verifies_and_continues(tmp_path, codec):
 
     assert session.progress.steps == 17 + 4
     assert inspection.verify(run).problems == ()
+
+
+def test_a_run_with_buffers_in_parts_and_in_new_shapes_opens_verifies_and_continues(tmp_path):
+    run = shutil.copytree(HERE / "format-1-buffers" / "run", tmp_path / "run")
+    expected = json.loads((HERE / "format-1-buffers" / "models.json").read_text())["run"]
+    model, adapter = STORED["model_with_buffers"]()
+    assert inspection.verify(run).problems == ()
+
+    with gm.Session(adapter, mailbox=run, learner_id="A") as session:
+        assert STORED["fingerprint"](model) == expected
+        STORED["train_with_buffers"](session, model, 3)
+
+    assert (model["table"][-100], len(model["bank"]), model["left"]) == (8, 8, 1)
+    assert inspection.verify(run).problems == ()

@@ -21,6 +21,7 @@ from gradientmail import inspection, steering
 from gradientmail.data import WorkQueue, claim_rank
 from gradientmail.errors import ConfigurationError, DivergedError, FinishedError, StalledError
 from gradientmail_torch import Island
+from support import torch_parts as parts
 from support.runs import committed_steps, records, wait_until
 
 
@@ -79,6 +80,7 @@ def alone(folder):
     for check in (
         replicas,
         layouts,
+        other_state,
         quiet_steps,
         signals,
         endings,
@@ -136,6 +138,35 @@ def layouts(folder, rank, size):
     other = wrapped("fsdp", Net())
     join(other, folder / "turned", adapter_options=turned).close()
     assert weights(other) == weights(model)
+
+
+def other_state(folder, rank, size):
+    """Buffers that grow, extra state, complex weights and a teacher, whole and sharded."""
+    kinds = [parts.Bank, parts.Scheduled, parts.Fourier, parts.Taught, parts.Based]
+    model = parts.Stack(kinds=kinds)
+    fully_shard(model.head, mesh=(mesh := dist.init_device_mesh("cpu", (size,))))
+    for layer in (model.parts[3].inner, model.parts[3].teacher):
+        fully_shard(layer, mesh=mesh)
+    with join(model, folder / "state", adapter_options=model.options()) as island:
+        for step in range(14):
+            model.learn(step, data_seed=rank)
+            island.step()
+        with island.committed():
+            assert len(model.parts[0].rows) < 14
+        assert len(model.parts[0].rows) == 14
+    gm.load((plain := parts.Stack(kinds=kinds)).adapter(), folder / "state")
+    assert len(plain.parts[1].state["gains"]) == 14
+    assert torch.equal(plain.parts[1].state["shift"], model.parts[1].state["shift"])
+    for name, tensor in (*model.named_parameters(), *model.named_buffers()):
+        whole = getattr(tensor, "full_tensor", tensor.clone)()
+        assert whole.tolist() == plain.state_dict()[name].tolist(), name
+
+    with (
+        pytest.raises(ConfigurationError, match=r"frozen tensor 'parts\.3\.teacher"),
+        join(model, folder / "unnamed") as island,
+    ):
+        model.learn(0)
+        island.step()
 
 
 def quiet_steps(folder, rank, size):

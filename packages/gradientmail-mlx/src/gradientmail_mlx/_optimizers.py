@@ -9,6 +9,7 @@ from mlx.nn.layers.base import Module
 from mlx.optimizers.optimizers import MultiOptimizer, Optimizer
 from mlx.utils import tree_flatten, tree_unflatten
 
+from gradientmail.adapters.arrays import with_complex, without_complex
 from gradientmail.adapters.optimizers import OptimizerAdapter, Scalar, TensorState
 from gradientmail.errors import ConfigurationError
 from gradientmail_mlx._transfer import as_array, as_numpy, evaluate
@@ -55,7 +56,8 @@ class MlxOptimizers(OptimizerAdapter):
         by_number: dict[str, dict[str, Any]] = defaultdict(dict)
         for name, state in states.items():
             number, _, path = name.partition(":")
-            arrays = {field: as_array(array) for field, array in state.arrays.items()}
+            saved = with_complex(state.arrays)
+            arrays = {field: as_array(array) for field, array in saved.items()}
             fields: dict[str, Any] = {**state.scalars, **arrays}
             by_number[number]["step"] = mx.array(fields.pop(_STEP), mx.uint64)
             by_number[number] |= {f"{path}.{field}": value for field, value in fields.items()}
@@ -97,4 +99,4 @@ def _copied(path: str, fields: Mapping[str, Any]) -> TensorState:
                 f"The optimizer's {field!r} of {path!r} is a {type(value).__name__}, not an array"
                 " or a number."
             )
-    return TensorState(arrays, scalars)
+    return TensorState(without_complex(arrays), scalars)

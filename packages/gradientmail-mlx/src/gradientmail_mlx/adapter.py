@@ -52,7 +52,10 @@ class _Place:
 
     def write(self, stored: NDArray[Any], rows: tuple[int, int] | None, keep: float) -> None:
         array = self.slot.array
-        index: Any = ... if rows is None else (*[slice(None)] * self.axes[0], slice(*rows))
+        # With `...` MLX would change the strides of a single row, and so the last bit of products.
+        index: Any = slice(None) if array.ndim else ...
+        if rows is not None:
+            index = (*[slice(None)] * self.axes[0], slice(*rows))
         values = self._as_own(stored)
         if keep != 0:
             old = array[index].astype(mx.result_type(array.dtype, values.dtype))

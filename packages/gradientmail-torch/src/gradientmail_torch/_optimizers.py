@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
+from gradientmail.adapters.arrays import with_complex, without_complex
 from gradientmail.adapters.optimizers import OptimizerAdapter, Scalar, TensorState
 from gradientmail.errors import ConfigurationError
 from gradientmail_torch import _inventory, _transfer
@@ -96,7 +97,7 @@ class TorchOptimizers(OptimizerAdapter):
                 if keep:
                     arrays[field] = _transfer.as_numpy(whole.to("cpu", copy=True))
             if arrays or scalars:
-                states[name] = TensorState(arrays, scalars)
+                states[name] = TensorState(without_complex(arrays), scalars)
         return states
 
     @torch.no_grad()
@@ -105,7 +106,7 @@ class TorchOptimizers(OptimizerAdapter):
             place = self._places[name]
             state = place.optimizer.state[place.parameter]
             state.update(saved.scalars)
-            for field, array in saved.arrays.items():
+            for field, array in with_complex(saved.arrays).items():
                 new = place.new_tensor(field, _transfer.as_tensor(array))
                 old = state.get(field)
                 if type(old) is type(new) and (old.shape, old.dtype) == (new.shape, new.dtype):

@@ -1,12 +1,14 @@
 """Views of a tensor that every adapter needs, whatever its framework."""
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 _SAMPLE_SIZE = 256
+_COMPLEX = " as pairs"
 
 
 def as_pairs(array: NDArray[Any]) -> NDArray[Any]:
@@ -17,6 +19,22 @@ def as_pairs(array: NDArray[Any]) -> NDArray[Any]:
 def as_complex(pairs: NDArray[Any]) -> NDArray[Any]:
     """The inverse of ``as_pairs``."""
     return np.ascontiguousarray(pairs).view(f"c{2 * pairs.itemsize}")[..., 0]
+
+
+def without_complex(arrays: Mapping[str, NDArray[Any]]) -> dict[str, NDArray[Any]]:
+    """Named arrays in dtypes that a run can store. The names of complex ones are marked."""
+    return {
+        name + _COMPLEX if array.dtype.kind == "c" else name: as_pairs(array)
+        for name, array in arrays.items()
+    }
+
+
+def with_complex(arrays: Mapping[str, NDArray[Any]]) -> dict[str, NDArray[Any]]:
+    """The inverse of ``without_complex``."""
+    return {
+        name.removesuffix(_COMPLEX): as_complex(array) if name.endswith(_COMPLEX) else array
+        for name, array in arrays.items()
+    }
 
 
 def spread(shape: tuple[int, ...]) -> tuple[slice, ...]:

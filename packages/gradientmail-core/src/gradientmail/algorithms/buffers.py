@@ -99,13 +99,14 @@ def rebase(base: Values, local: Values, new: Values, *, in_sequence: bool) -> Va
         values = furthest([local, new], [trend(base, local), trend(base, new)])
         return local if values is None else values
     moved = local + (new - base)
+    finite = np.isfinite(moved)
     lower = np.minimum(local, new)
     if in_sequence:
         # A variance that falls on both sides must not be taken to zero, or past it.
         moved = np.where((lower >= 0) & (base >= 0), np.maximum(moved, lower / 2), moved)
     else:
         moved = np.clip(moved, lower, np.maximum(local, new))
-    return np.where(local == base, new, np.where(np.isfinite(moved), moved, local))
+    return np.where(local == base, new, np.where(finite, moved, local))
 
 
 def _is_unit(values: Values) -> bool:
