@@ -5,11 +5,13 @@ import pickle
 
 import pytest
 
+pytest.importorskip("accelerate")
 pytest.importorskip("lightning")
 pytest.importorskip("transformers")
 
 import torch
 import transformers
+from accelerate.state import GradientState
 from lightning import pytorch as lightning
 from lightning.pytorch.callbacks import EMAWeightAveraging, StochasticWeightAveraging
 
@@ -197,6 +199,14 @@ class EvaluatesAnAverage(transformers.TrainerCallback):
         if model.interrupt:
             raise KeyboardInterrupt
         model.weight.data.fill_(self.stored)
+
+
+@pytest.fixture(autouse=True)
+def forget_loaders():
+    """accelerate keeps an interrupted loader in a global, which no trainer can be pickled with."""
+    GradientState._reset_state()
+    yield
+    GradientState._reset_state()
 
 
 def hugging_face(tmp_path, model, callbacks=(), **arguments):

@@ -278,3 +278,14 @@ def test_a_buffer_that_is_filled_only_later_is_named_and_can_be_kept_local(run):
     with pytest.raises(ConfigurationError, match=r"(?s)'cache'.*keep_local"):
         train(TorchAdapter)
     train(lambda model: TorchAdapter(model, keep_local="cache"))
+
+
+def test_frozen_tensors_that_change_alike_on_every_node_are_let_be(run):
+    model = nn.ModuleDict({"encoder": nn.Linear(3, 2), "table": nn.Embedding(2, 2, max_norm=0.01)})
+    model.decoder = nn.Parameter(model.encoder.weight.data.T, requires_grad=False)
+    model.table.requires_grad_(False)
+    with run.join(model) as session:
+        model.encoder.weight.data += model.table(torch.arange(2))[:, :1] + 1
+        session.step()
+    assert torch.equal(model.decoder, model.encoder.weight.T)
+    assert session.progress.steps == 1

@@ -200,3 +200,12 @@ def test_a_node_vouches_for_a_base_of_its_own_and_for_nothing_else(mailbox):
     join(adapter(plain, ["q.weight"]), mailbox).close()
     with pytest.raises(MismatchError, match=r"'norm\.weight' is frozen, and holds other values"):
         join(adapter(plain | {"norm.weight": np.zeros(2, np.float32)}, ["q.weight"]), mailbox)
+
+
+def test_a_counter_that_comes_after_joining_is_named_once(mailbox, caplog):
+    arrays, adapter = holding()
+    with join(adapter, mailbox, **EACH_STEP) as session:
+        arrays["count"] = np.array(0)
+        session.step()
+        session.step()
+    assert caplog.text.count("'count' came after joining") == 1

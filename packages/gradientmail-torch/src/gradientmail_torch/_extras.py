@@ -46,7 +46,8 @@ class Extra:
 
     @property
     def name(self) -> str:
-        return f"{self.key}.encoded" if self.encoded else self.key
+        plain, encoded = names(self.key)
+        return encoded if self.encoded else plain
 
     def inspect(self) -> TensorInfo:
         tensor = self._tensor()
@@ -139,6 +140,11 @@ def _as_bytes(data: bytes) -> torch.Tensor:
     return torch.frombuffer(bytearray(data), dtype=torch.uint8)
 
 
+def names(key: str) -> tuple[str, str]:
+    """What extra state is called if it is one tensor, and if it is encoded."""
+    return key, f"{key}.encoded"
+
+
 def owners(model: nn.Module) -> dict[str, nn.Module]:
     """The modules that have extra state, by its key. A shared module has its first one."""
     found: dict[nn.Module, str] = {}
@@ -150,11 +156,11 @@ def owners(model: nn.Module) -> dict[str, nn.Module]:
 
 def unseen(model: nn.Module, found: Sequence[Slot]) -> Iterator[str]:
     """The keys of the state dict that a hook or an override has added, and no slot holds."""
-    names = {slot.name for slot in found}
-    memory = {_address(slot.values) for slot in found} - {None}
+    known = {slot.name for slot in found}
+    memory = {_inventory.address(slot.values) for slot in found} - {None}
     for key, value in model.state_dict().items():
         name, owner = _inventory.locate(model, key)
-        if name in names or name.rpartition(".")[2] == _KEY or _address(value) in memory:
+        if name in known or name.rpartition(".")[2] == _KEY or _inventory.address(value) in memory:
             continue
         # Libraries such as bitsandbytes add the scales of a packed weight, which is fingerprinted.
         if not any(map(_is_packed, owner.parameters(recurse=False))):
@@ -164,9 +170,3 @@ def unseen(model: nn.Module, found: Sequence[Slot]) -> Iterator[str]:
 def _is_packed(weight: nn.Parameter) -> bool:
     plain = type(weight) is nn.Parameter and (weight.is_floating_point() or weight.is_complex())
     return not (plain or weight.requires_grad)
-
-
-def _address(value: object) -> int | None:
-    if not isinstance(value, torch.Tensor) or _inventory.flaw_in(value) or not value.numel():
-        return None
-    return value.untyped_storage().data_ptr()

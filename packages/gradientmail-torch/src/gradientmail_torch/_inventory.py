@@ -207,6 +207,13 @@ def refuse_overlap(trainable: Sequence[Slot]) -> None:
             )
 
 
+def address(value: object) -> int | None:
+    """Where a tensor's storage lies, if it is a plain one with values."""
+    if not isinstance(value, torch.Tensor) or flaw_in(value) or not value.numel():
+        return None
+    return value.untyped_storage().data_ptr()
+
+
 def is_dtensor(tensor: torch.Tensor) -> bool:
     # Importing the module takes a second.
     return is_instance(tensor, "torch.distributed.tensor", "DTensor")

@@ -40,8 +40,7 @@ class _Local(TorchAdapter):
         return name in self._extras or not self._places[name][0].is_shard
 
     def has_shape(self, name: str, shape: tuple[int, ...]) -> bool:
-        """Whether it has this shape now, as it had when the schema was last taken."""
-        return name in self._places and shape == self._specs[name].shape == self._stored(name).shape
+        return name in self._places and shape == self._stored(name).shape
 
     def block(self, name: str, held: Box, wanted: Box) -> torch.Tensor:
         return self._stored(name)[_index(wanted, held)]
@@ -119,7 +118,9 @@ class Shards:
 
     def can_scatter(self, name: str, tensor: TensorBytes) -> bool:
         """Whether all ranks know what to expect. If not, the tensor is for ``assign``."""
-        return not self._local.is_whole(name) or self._local.has_shape(name, tensor.shape)
+        if not self._local.is_whole(name):
+            return True
+        return tensor.shape == self._shapes[name] and self._local.has_shape(name, tensor.shape)
 
     def assign(self, tensors: Mapping[str, TensorBytes]) -> None:
         """Overwrite tensors that every rank holds whole, and has been given."""

@@ -74,10 +74,11 @@ class TorchAdapter(Adapter):
         found = list(_inventory.slots(model, sharded=self._sharded))
         owners = _extras.owners(model)
         for key, owner in owners.items():
-            if not self._map.is_local([key]):
+            if not self._map.is_local(_extras.names(key)):
                 extra = _extras.Extra.of(key, owner)
                 self._extras[self._map.describe(extra.inspect())[0].name] = extra
-        names = [*(slot.name for slot in found), *_inventory.empty_buffers(model), *owners]
+        names = [*(slot.name for slot in found), *_inventory.empty_buffers(model)]
+        names += [name for key in owners for name in _extras.names(key)]
         try:
             # This comes first, as a model with a flaw may not be able to give its state dict.
             self.schema()
@@ -140,7 +141,18 @@ class TorchAdapter(Adapter):
             self._extras[name].write(tensors[name])
 
     def sample(self, names: Sequence[str]) -> Mapping[str, Floats]:
-        return _values.sample({name: self._stored(name) for name in names if name in self._places})
+        slots = {name: slot for name, (slot, _) in self._places.items()}
+        synced = [slot for name, slot in slots.items() if self._specs[name].role != "frozen"]
+        memory = {_inventory.address(slot.values) for slot in synced}
+        # A view of a synced tensor follows that one, and every node clips a table alike.
+        watched = [
+            name
+            for name in names
+            if name in slots
+            and _inventory.address(slots[name].values) not in memory
+            and not (slots[name].is_embedding and slots[name].owner.max_norm is not None)
+        ]
+        return _values.sample({name: self._stored(name) for name in watched})
 
     def read(self, targets: Mapping[Region, Floats]) -> Callable[[], None] | None:
         pending = [

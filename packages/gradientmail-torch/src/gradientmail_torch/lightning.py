@@ -1,21 +1,16 @@
 """A callback for Lightning."""
 
-import logging
 import math
-import signal
-import threading
 from collections.abc import Callable, Mapping
-from types import FrameType
 from typing import Any
 
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader
 from torch.utils.hooks import RemovableHandle
 
 import gradientmail as gm
 from gradientmail.errors import ConfigurationError, MissingPluginError
-from gradientmail.learner.signals import overlook_dying_children
+from gradientmail_torch import _fitting
 from gradientmail_torch._link import Link
-from gradientmail_torch._schedules import Schedule, schedules_for
 from gradientmail_torch._shuffling import seed_generators, shuffle
 from gradientmail_torch.island import Island
 
@@ -97,7 +92,7 @@ class GradientMailCallback(Callback):
         trainer.callbacks = [_Ahead(self), *others]  # type: ignore[attr-defined]
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        _outlive_workers()
+        _fitting.outlive_workers()
         session = self._link.join(
             pl_module,
             deepspeed=isinstance(trainer.strategy, DeepSpeedStrategy),
@@ -108,9 +103,9 @@ class GradientMailCallback(Callback):
         if self._one_job:
             seed_generators(session.seed)
             self._shuffled = None
-            self._link.follow(_schedules(trainer, pl_module))
+            self._link.follow(_fitting.schedules(trainer, pl_module))
         if session.finished:
-            _stop(trainer)
+            _fitting.stop(trainer)
         self._samples, self._global_step = 0, trainer.global_step
         # global_step also counts the steps that a GradScaler skips.
         self._hooks = [each.register_step_post_hook(self._on_step) for each in trainer.optimizers]
@@ -123,7 +118,7 @@ class GradientMailCallback(Callback):
             for loader in loaders.flattened:
                 shuffle(loader, self.session.seed + trainer.current_epoch)
             # Lightning has begun to read a new loader before any hook is called.
-            if loop._data_fetcher and not _streams(loaders.flattened):
+            if loop._data_fetcher and not _fitting.streams(loaders.flattened):
                 iter(loop._data_fetcher)
 
     def on_train_batch_start(self, *_: Any, **__: Any) -> None:
@@ -145,7 +140,7 @@ class GradientMailCallback(Callback):
             if every and trainer.global_step % every == 0:
                 self._log(trainer)
         if self._link.finished:
-            _stop(trainer)
+            _fitting.stop(trainer)
         # Checkpoint callbacks come last in every hook, so the final checkpoint follows this.
         last_epoch = trainer.current_epoch + 1 == trainer.max_epochs
         last_step = trainer.global_step >= trainer.max_steps > 0
@@ -188,7 +183,7 @@ class GradientMailCallback(Callback):
         loader: Any = trainer.train_dataloader
         epochs = trainer.max_epochs or 0
         by_epochs = trainer.max_steps < 0 < epochs and self._count is extract_batch_size
-        whole_loader = isinstance(loader, DataLoader) and not _streams([loader])
+        whole_loader = isinstance(loader, DataLoader) and not _fitting.streams([loader])
         if by_epochs and whole_loader and trainer.num_training_batches == len(loader):
             return gm.Budget(samples=epochs * len(loader.dataset))
         if not 0 < (steps := trainer.estimated_stepping_batches) < math.inf:
@@ -246,51 +241,3 @@ class _Ahead(Callback):
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.main._close(trainer)
         self.main._link.release_commit()
-
-
-def _schedules(trainer: Trainer, module: LightningModule) -> list[Schedule]:
-    if not module.automatic_optimization:
-        if trainer.lr_scheduler_configs:
-            logging.getLogger("gradientmail").warning(
-                "With manual optimization, the schedules are yours to move. Take their position"
-                " from callback.session.share_done."
-            )
-        return []
-    steps = trainer.estimated_stepping_batches
-    steps_per_epoch = trainer.num_training_batches / trainer.accumulate_grad_batches
-    epochs = steps / math.ceil(steps_per_epoch) if steps_per_epoch < math.inf else 1
-    return [
-        schedule
-        for config in trainer.lr_scheduler_configs
-        for schedule in schedules_for(
-            config.scheduler, (steps if config.interval == "step" else epochs) / config.frequency
-        )
-    ]
-
-
-def _streams(loaders: list[Any]) -> bool:
-    """Whether any of them may not start anew when it is read again."""
-    return not all(
-        isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset)
-        for loader in loaders
-    )
-
-
-def _outlive_workers() -> None:
-    """Let the batch end that a SIGTERM comes in. Lightning takes this handler away with its own."""
-    lightnings = signal.getsignal(signal.SIGTERM)
-    if not callable(lightnings) or threading.current_thread() is not threading.main_thread():
-        return
-
-    def handle(number: int, frame: FrameType | None) -> None:
-        overlook_dying_children()
-        lightnings(number, frame)
-
-    signal.signal(signal.SIGTERM, handle)
-
-
-def _stop(trainer: Trainer) -> None:
-    """The run is finished, however little of it this node has done."""
-    trainer.should_stop = True
-    trainer.fit_loop.min_epochs = 0
-    trainer.fit_loop.epoch_loop.min_steps = None

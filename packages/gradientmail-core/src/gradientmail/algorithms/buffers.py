@@ -14,6 +14,8 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from gradientmail.codecs.base import spans
+
 Values: TypeAlias = NDArray[Any]
 Trend: TypeAlias = Literal["rising", "falling", "mixed"]
 
@@ -98,6 +100,16 @@ def rebase(base: Values, local: Values, new: Values, *, in_sequence: bool) -> Va
     if not is_float(local):
         values = furthest([local, new], [trend(base, local), trend(base, new)])
         return local if values is None else values
+    result = np.empty(local.shape, local.dtype)
+    flat = [values.reshape(-1) for values in (base, local, new)]
+    # This holds up the training thread. Blocks keep the temporaries in the cache.
+    for span in spans(local.size):
+        result.reshape(-1)[span] = _rebase_floats([one[span] for one in flat], in_sequence)
+    return result
+
+
+def _rebase_floats(versions: Sequence[Values], in_sequence: bool) -> Values:
+    base, local, new = versions
     moved = local + (new - base)
     finite = np.isfinite(moved)
     lower = np.minimum(local, new)

@@ -1,5 +1,6 @@
 """A user's model, as the run sees it. Everything here runs on the caller's thread."""
 
+import logging
 import math
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Set
 from typing import Any
@@ -31,6 +32,7 @@ class Model:
         self.schema = adapter.schema()
         self.specs = self.schema.by_name()
         self.scales = dict(adapter.lora_scales())
+        self._noticed = set(self.specs)
 
     def identities(self) -> Set[Hashable]:
         """See ``Adapter.identities``, for the trainable tensors."""
@@ -108,6 +110,11 @@ class Model:
             advice = "Cast and resize before joining. To train other tensors, start a new run."
             raise ConfigurationError(
                 f"The model changed in mid-run:{matching.listing(differences, advice)}"
+            )
+        for name in sorted(schema.by_name().keys() - self._noticed):
+            self._noticed.add(name)
+            logging.getLogger("gradientmail").warning(
+                "The integer buffer %r came after joining, so it stays on this node.", name
             )
 
     def _other_frozen_values(self, manifest: Manifest) -> Iterator[Difference]:
