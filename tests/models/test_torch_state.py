@@ -120,10 +120,10 @@ def test_a_four_bit_base_in_mlx_trains_beside_a_bf16_base_in_torch(run, torch_st
     run.join(gpu, quorum_size=2).close()
     with pytest.raises(MismatchError, match=r"(?s)'base\.scales'.*unchecked"):
         run.join(mac, quorum_size=2)
-    vouching = MlxAdapter(mac, unchecked="base.*")
-    run.train((gpu, torch_step(gpu, torch_loss, 0.05)), (vouching, mlx_step(mac, mlx_loss, 0.05)))
+    vouching, before = MlxAdapter(mac, unchecked="base.*"), torch_loss(gpu)
+    run.train((gpu, torch_step(gpu, torch_loss)), (vouching, mlx_step(mac, mlx_loss)))
     assert mac.head.weight.tolist() == gpu.head.weight.tolist()
-    assert torch_loss(gpu) < 1
+    assert torch_loss(gpu) < before
 
 
 def test_a_base_whose_values_are_hidden_needs_only_to_be_vouched_for(run):

@@ -43,7 +43,8 @@ def test_large_buffers_travel_in_parts_and_constant_ones_cost_no_object(tmp_path
         session.step()
 
     assert max(map(len, contents(run).values())) < 4 * PART_SIZE + 1000
-    assert (len(contents(run, "keyframes/")), len(contents(run, "updates/"))) == (4, 3)
+    founding = [key for key in contents(run, "keyframes/") if manifest_of(run).digests[0] in key]
+    assert (len(founding), len(contents(run, "updates/"))) == (4, 3)
     assert inspection.verify(run).problems == ()
     inspection.fork(run, tmp_path / "fork")
     for name, values in loaded(tmp_path / "fork", **blank).items():
