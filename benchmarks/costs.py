@@ -96,7 +96,7 @@ def closing(codec: str, size: int) -> dict[str, float]:
         times.append(time.perf_counter())
         update = Payload.encode(backend, layout, codec, merged, {})
         times.append(time.perf_counter())
-        replica.next_digest(backend, update, step)
+        replica.stepped(backend, update, step)
         del merged, update
         return np.diff([*times, time.perf_counter()])
 

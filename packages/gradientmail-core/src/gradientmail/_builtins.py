@@ -16,7 +16,7 @@ from gradientmail.algorithms import (
 )
 from gradientmail.algorithms.merges import SparseMean
 from gradientmail.algorithms.spectral import Spectral
-from gradientmail.backends import NumpyBackend
+from gradientmail.backends import Backend, NumpyBackend
 from gradientmail.codecs.floats import Bf16, Fp32
 from gradientmail.codecs.integers import Int4, Int8
 from gradientmail.codecs.signs import Int1, Int2
@@ -31,6 +31,12 @@ def _adapt_dict(model: object) -> Adapter | None:
     if isinstance(model, Mapping) and any(isinstance(value, np.ndarray) for value in values):
         return NumpyAdapter(model)
     return None
+
+
+def _numba_backend() -> Backend:
+    from gradientmail.kernels.fused import NumbaBackend
+
+    return NumbaBackend()
 
 
 @functools.cache
@@ -55,7 +61,7 @@ def gradientmail_mailboxes() -> Factories:
 
 @hookimpl
 def gradientmail_backends() -> Factories:
-    return {"numpy": NumpyBackend}
+    return {"numpy": NumpyBackend, "numba": _numba_backend}
 
 
 @hookimpl

@@ -15,7 +15,13 @@ class Backend(ABC):
 
     It is called from several background threads, though each array stays on the thread that
     made it.
+
+    Attributes:
+        block: The values that it works on at once: ``codecs.BLOCK``, which fits a processor's
+            cache, or a multiple, which spares a device many small transfers.
     """
+
+    block: int = 1 << 16
 
     @property
     @abstractmethod

@@ -23,7 +23,7 @@ class StrictBackend(Backend):
         return np.from_dlpack(array)
 
 
-@pytest.fixture(params=["numpy", "array_api_strict", "torch", "mlx"])
+@pytest.fixture(params=["numpy", "array_api_strict", "torch", "mlx", "numba"])
 def backend(request):
     module = pytest.importorskip(request.param)
     if request.param == "array_api_strict":

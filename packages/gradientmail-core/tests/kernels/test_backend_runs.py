@@ -11,7 +11,7 @@ SHAPE = (349, 201)
 @pytest.mark.parametrize(
     ("codec", "merge"), [("fp32", "rda"), ("int4", "rda"), ("topk", "rda"), ("int2", "spectral")]
 )
-@pytest.mark.parametrize("name", ["torch", "mlx"])
+@pytest.mark.parametrize("name", ["torch", "mlx", "numba"])
 def test_a_node_on_another_backend_shares_a_history_with_numpy(name, codec, merge):
     pytest.importorskip(name)
     mailbox, events, held = MemoryMailbox(), [], {}

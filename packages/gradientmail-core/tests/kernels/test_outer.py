@@ -3,7 +3,7 @@ import pytest
 
 from gradientmail import DiLoCo
 from gradientmail.algorithms import Nesterov
-from gradientmail.backends import NumpyBackend
+from gradientmail.backends import Backend, NumpyBackend
 from gradientmail.runtime.join.exactness import reproduces_numpy
 
 
@@ -51,7 +51,7 @@ def test_every_backend_replays_to_numpys_bytes(backend, codec):
 
 
 def test_a_backend_that_rounds_otherwise_is_kept_from_the_outer_step():
-    class Doubles:
+    class Doubles(Backend):
         xp = np
         from_numpy = staticmethod(lambda array: array.astype(np.float64))
         to_numpy = staticmethod(lambda array: array.astype(np.float32))

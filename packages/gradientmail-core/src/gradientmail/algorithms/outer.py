@@ -9,7 +9,7 @@ from msgspec import Struct
 from gradientmail import plugins
 from gradientmail.backends import Array, Namespace
 
-_FLUSH = 2.0**-70
+FLUSH = 2.0**-70
 
 
 class OuterOptimizer(ABC):
@@ -33,8 +33,8 @@ class OuterOptimizer(ABC):
     @staticmethod
     def flush(values: Array) -> Array:
         """Round magnitudes below 2**-45 to multiples of 2**-94, in place. None stays subnormal."""
-        values += _FLUSH
-        values -= _FLUSH
+        values += FLUSH
+        values -= FLUSH
         return values
 
 

@@ -13,7 +13,7 @@ from gradientmail.serialization import Floats, dtype_name
 
 Fields: TypeAlias = Mapping[str, NDArray[Any]]
 
-BLOCK = 1 << 16
+BLOCK = Backend.block
 
 
 class Codec(ABC):
@@ -43,21 +43,23 @@ class Codec(ABC):
 
     @abstractmethod
     def decode(self, backend: Backend, fields: Fields, size: int) -> Iterator[Array]:
-        """The ``size`` values, in blocks of ``BLOCK`` and a remainder. Callers never write them.
+        """The ``size`` values, in blocks and a remainder. Callers never write them.
+
+        A block has ``BLOCK`` values, or else ``backend.block``.
 
         Raises:
             ValueError: The fields are malformed.
         """
 
 
-def spans(size: int) -> Iterator[slice]:
+def spans(size: int, block: int = BLOCK) -> Iterator[slice]:
     """The blocks of an array of ``size`` values."""
-    return (slice(start, min(start + BLOCK, size)) for start in range(0, size, BLOCK))
+    return (slice(start, min(start + block, size)) for start in range(0, size, block))
 
 
 def blocks(backend: Backend, values: NDArray[Any]) -> Iterator[Array]:
     """A flat array, block by block, on the backend."""
-    return (backend.from_numpy(values[span]) for span in spans(values.size))
+    return (backend.from_numpy(values[span]) for span in spans(values.size, backend.block))
 
 
 def norm(backend: Backend, pieces: Iterable[Array]) -> float:

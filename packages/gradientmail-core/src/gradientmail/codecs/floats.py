@@ -35,4 +35,7 @@ class Bf16(Codec):
     def decode(self, backend: Backend, fields: Fields, size: int) -> Iterator[Array]:
         expect(fields, values=("BF16", size))
         values = fields["values"]
-        return (backend.from_numpy(values[span].astype(np.float32)) for span in spans(size))
+        return (
+            backend.from_numpy(values[span].astype(np.float32))
+            for span in spans(size, backend.block)
+        )

@@ -2,15 +2,17 @@
 
 from abc import abstractmethod
 from collections.abc import Iterator
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
+from numpy.typing import NDArray
 
 from gradientmail.backends import Array, Backend, Namespace
 from gradientmail.codecs.base import Codec, Fields, expect, expect_finite, spans
 from gradientmail.serialization import DTYPES, Floats
 
-_SMALLEST_NORMAL = 2.0**-126
+# The smallest number that is not subnormal.
+SMALLEST_SCALE = 2.0**-126
 
 
 class _Scaled(Codec):
@@ -33,27 +35,32 @@ class _Scaled(Codec):
         xp, groups = backend.xp, self._groups(values.size)
         packed = np.empty((groups, self.group_bytes), DTYPES[self.dtype])
         scales = np.empty((groups, 1), np.float32)
-        for span in spans(values.size):
+        for span in spans(values.size, backend.block):
             block = values[span]
             if padding := -block.size % self.group:
                 block = np.concatenate([block, np.zeros(padding, np.float32)])
             rows = backend.from_numpy(block.reshape(-1, self.group))
             scale = xp.max(xp.abs(rows), axis=1, keepdims=True) / self.peak
-            scale = xp.maximum(scale, xp.zeros_like(scale) + _SMALLEST_NORMAL)
+            scale = xp.maximum(scale, xp.zeros_like(scale) + SMALLEST_SCALE)
             packed[self._rows(span)] = backend.to_numpy(self._pack(xp, xp.round(rows / scale)))
             scales[self._rows(span)] = backend.to_numpy(scale)
         return {"codes": packed.reshape(-1), "scales": scales.reshape(-1)}
 
     def decode(self, backend: Backend, fields: Fields, size: int) -> Iterator[Array]:
-        xp, groups = backend.xp, self._groups(size)
-        expect(fields, codes=(self.dtype, groups * self.group_bytes), scales=("F32", groups))
-        expect_finite(fields["scales"], "scales")
-        packed = fields["codes"].reshape(groups, self.group_bytes)
-        scales = fields["scales"].reshape(groups, 1)
-        for span in spans(size):
+        xp = backend.xp
+        packed, scales = self.rows(fields, size)
+        for span in spans(size, backend.block):
             rows = self._unpack(xp, backend.from_numpy(packed[self._rows(span)]))
             rows *= backend.from_numpy(scales[self._rows(span)])
             yield xp.reshape(rows, (-1,))[: span.stop - span.start]
+
+    def rows(self, fields: Fields, size: int) -> tuple[NDArray[Any], Floats]:
+        """The codes and the scales, checked, with one row for each group."""
+        groups = self._groups(size)
+        expect(fields, codes=(self.dtype, groups * self.group_bytes), scales=("F32", groups))
+        expect_finite(fields["scales"], "scales")
+        packed = fields["codes"].reshape(groups, self.group_bytes)
+        return packed, fields["scales"].reshape(groups, 1)
 
     def _groups(self, size: int) -> int:
         return -(-size // self.group)

@@ -43,7 +43,7 @@ class _Levels(Codec):
         row_bytes = GROUP * self.width // 8
         packed = np.empty((groups, row_bytes), np.uint8)
         scales = np.empty((groups, 1), np.float32)
-        for span in spans(values.size):
+        for span in spans(values.size, backend.block):
             block = values[span]
             counts = np.full((_groups(block.size), 1), GROUP, np.float32)
             if padding := -block.size % GROUP:
@@ -69,7 +69,7 @@ class _Levels(Codec):
         packed = fields["codes"].reshape(groups, row_bytes)
         scales = fields["scales"].reshape(groups, 1)
         mask = (1 << self.width) - 1
-        for span in spans(size):
+        for span in spans(size, backend.block):
             block = backend.from_numpy(packed[_rows(span)])
             runs = [(block >> shift) & mask for shift in range(0, 8, self.width)]
             rows = self._levels(xp, xp.astype(xp.concat(runs, axis=1), xp.float32))

@@ -30,7 +30,7 @@ class TopK(Codec):
     def encode(self, backend: Backend, values: Floats) -> Fields:
         offsets, codes = [np.empty(0, np.int64)], [np.empty(0, np.int64)]
         levels = [np.empty(0, np.float32)]
-        for rows in _chunks(values):
+        for rows in _chunks(values, backend.block):
             columns = _largest(backend, rows)
             kept = np.take_along_axis(rows, columns, axis=1)
             high, pair = _two_levels(backend, kept)
@@ -93,10 +93,10 @@ class Sparse(Codec):
         return decoded
 
 
-def _chunks(values: Floats) -> Iterator[Floats]:
+def _chunks(values: Floats, block: int) -> Iterator[Floats]:
     """Matrices with one chunk a row. The remainder is a shorter row of its own."""
     whole = values.size - values.size % CHUNK
-    yield from (values[span].reshape(-1, CHUNK) for span in spans(whole))
+    yield from (values[span].reshape(-1, CHUNK) for span in spans(whole, block))
     if whole < values.size:
         yield values[whole:].reshape(1, -1)
 
@@ -134,7 +134,7 @@ def _scatter(
         raise ValueError("has indices that are out of range")
     if (np.diff(positions) <= 0).any():
         raise ValueError("has indices that are repeated or out of order")
-    for span in spans(size):
+    for span in spans(size, backend.block):
         first, last = np.searchsorted(positions, (span.start, span.stop))
         block = np.zeros(span.stop - span.start, np.float32)
         block[positions[first:last] - span.start] = values[first:last]

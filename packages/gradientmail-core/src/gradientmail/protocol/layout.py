@@ -128,6 +128,11 @@ class Layout:
         return len(self.parts) + len(self.buffer_parts)
 
     @functools.cached_property
+    def segments(self) -> list[Segment]:
+        """Those of all parts, in order."""
+        return [segment for segments in self.parts for segment in segments]
+
+    @functools.cached_property
     def buffer_bytes(self) -> int:
         """The stored size of all buffers, in the founder's shapes."""
         return sum(spec.size * DTYPES[spec.dtype].itemsize for spec in self.buffers.values())

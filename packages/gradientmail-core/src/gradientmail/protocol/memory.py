@@ -12,12 +12,13 @@ from numpy.typing import NDArray
 
 from gradientmail.serialization import Floats
 
-_SMALL = 1 << 16
+_SMALL = 1 << 18
+_ALIGNMENT = 8
 _KEPT = 3
 
 
 class Pool:
-    """Hands out float32 arrays, and takes each back when its last view is gone.
+    """Hands out arrays, and takes each back when its last view is gone.
 
     Touching fresh pages costs several copies, and the allocator's per-thread heaps hold on to what
     is freed. A few mappings of our own, used again and again, avoid both. Any thread may call it.
@@ -33,17 +34,13 @@ class Pool:
         return pool
 
     def __init__(self) -> None:
-        # Finalizers run at any moment, so there is no lock: each use of this is one atomic call.
-        self._free: deque[mmap.mmap] = deque(maxlen=_KEPT)
+        # Finalizers run at any moment, so there is no lock: each use of these is one atomic call.
+        self._fragments: deque[mmap.mmap] = deque(maxlen=_KEPT)
+        self._payloads: deque[mmap.mmap] = deque(maxlen=_KEPT)
 
     def empty(self, size: int) -> Floats:
         """An array with arbitrary contents."""
-        if size < _SMALL:
-            return np.empty(size, np.float32)
-        pages = self._reused(4 * size) or _mapped(4 * size)
-        array = np.frombuffer(pages, np.float32, size)
-        weakref.finalize(array, self._free.append, pages).atexit = False
-        return array
+        return _recycled(self._fragments, np.dtype(np.float32), size)
 
     def touched(self, size: int) -> Floats:
         """Like ``empty``, for a taker who should not have to wait for the pages."""
@@ -53,24 +50,47 @@ class Pool:
 
     def drain(self) -> None:
         """Give the spare pages back to the system."""
-        self._free.clear()
+        self._fragments.clear()
+        self._payloads.clear()
 
-    def _reused(self, length: int) -> mmap.mmap | None:
-        with contextlib.suppress(IndexError):
-            for _ in range(_KEPT):
-                if length <= len(pages := self._free.popleft()) <= length * 1.25:
-                    return pages
-                self._free.append(pages)
-        return None
+    def arena(self, length: int) -> "Arena":
+        """Room for about so many bytes of one payload."""
+        return Arena(_recycled(self._payloads, np.dtype(np.uint8), length))
 
 
-def off_heap(array: NDArray[Any]) -> NDArray[Any]:
-    """A long-lived array in pages of its own, which go back to the system with it."""
-    if array.nbytes < _SMALL:
-        return array
-    moved = np.frombuffer(_mapped(array.nbytes), array.dtype, array.size).reshape(array.shape)
-    moved[...] = array
-    return moved
+class Arena:
+    """Keeps long-lived arrays end to end, off the allocator's heaps."""
+
+    def __init__(self, room: NDArray[np.uint8]) -> None:
+        self._room = room
+
+    def keep(self, array: NDArray[Any]) -> NDArray[Any]:
+        """A copy of ``array``, or itself if the room is used up."""
+        if array.nbytes > self._room.size:
+            return array
+        kept = self._room[: array.nbytes].view(array.dtype).reshape(array.shape)
+        kept[...] = array
+        self._room = self._room[-(-array.nbytes // _ALIGNMENT) * _ALIGNMENT :]
+        return kept
+
+
+def _recycled(free: deque[mmap.mmap], dtype: np.dtype[Any], size: int) -> NDArray[Any]:
+    length = size * dtype.itemsize
+    if length < _SMALL:
+        return np.empty(size, dtype)
+    pages = _reused(free, length) or _mapped(length)
+    array = np.frombuffer(pages, dtype, size)
+    weakref.finalize(array, free.append, pages).atexit = False
+    return array
+
+
+def _reused(free: deque[mmap.mmap], length: int) -> mmap.mmap | None:
+    with contextlib.suppress(IndexError):
+        for _ in range(_KEPT):
+            if length <= len(pages := free.popleft()) <= length * 1.25:
+                return pages
+            free.append(pages)
+    return None
 
 
 def _mapped(length: int) -> mmap.mmap:

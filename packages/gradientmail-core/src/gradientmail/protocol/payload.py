@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -11,12 +11,12 @@ from numpy.typing import NDArray
 
 from gradientmail.backends import Array, Backend
 from gradientmail.codecs import Codec, Fields, codec_named
-from gradientmail.codecs.base import norm
 from gradientmail.errors import CorruptObjectError
+from gradientmail.kernels import Encoded, kernels_for
+from gradientmail.kernels.threads import spread, threads_for
 from gradientmail.protocol import keys
 from gradientmail.protocol.buffers import BufferReader, Buffers, with_buffers
 from gradientmail.protocol.layout import Layout, Segment
-from gradientmail.protocol.memory import off_heap
 from gradientmail.protocol.sealing import Part
 from gradientmail.serialization import Floats
 
@@ -29,13 +29,10 @@ class PartReader:
     codec: str
     part: Part
 
-    def blocks(self, backend: Backend, segment: Segment) -> Iterator[Array]:
-        """A segment's values, block by block."""
+    def encoded(self, segment: Segment) -> Encoded:
+        """One of this part's segments."""
         fields = self._fields.get(segment.label, {})
-        try:
-            yield from _codec_for(segment, self.codec).decode(backend, fields, segment.size)
-        except ValueError as error:
-            raise CorruptObjectError(self.key, str(error)) from None
+        return Encoded(self.key, _codec_for(segment, self.codec), fields, segment.size)
 
     @functools.cached_property
     def _fields(self) -> Mapping[str, Fields]:
@@ -60,18 +57,20 @@ class Payload:
         cls, backend: Backend, layout: Layout, codec: str, values: Floats, buffers: Buffers
     ) -> Self:
         """Encode a flat array. The result may be a view of it."""
-        parts = [
-            {
-                f"{segment.label}/{field}": array
-                if np.may_share_memory(array, values)
-                else off_heap(array)
-                for segment in segments
-                for field, array in _codec_for(segment, codec)
-                .encode(backend, values[segment.span])
-                .items()
-            }
-            for segments in layout.parts
-        ]
+        kernels = kernels_for(backend)
+        arena = layout.pool.arena(_room_for(layout, codec))
+        parts: list[dict[str, NDArray[Any]]] = [{} for _ in layout.parts]
+        fresh: dict[int, Fields] = {}
+
+        def encode(segment: Segment) -> None:
+            fresh[id(segment)] = kernels.encode(_codec_for(segment, codec), values[segment.span])
+
+        def keep(segment: Segment) -> None:
+            for field, array in fresh.pop(id(segment)).items():
+                kept = array if np.may_share_memory(array, values) else arena.keep(array)
+                parts[segment.part][f"{segment.label}/{field}"] = kept
+
+        spread(encode, layout.segments, threads_for(backend, layout.size), then=keep)
         return cls(layout, codec, with_buffers(layout, list(map(Part, parts)), buffers))
 
     @property
@@ -83,15 +82,17 @@ class Payload:
         """The reader of one part."""
         return PartReader(keys.part(self.stem, index), self.codec, self.parts[index])
 
+    def encoded(self, segment: Segment) -> Encoded:
+        """One segment."""
+        return self._readers[segment.part].encoded(segment)
+
     def blocks(self, backend: Backend) -> Iterator[tuple[Segment, slice, Array]]:
         """Every decoded block, with its segment and its span of the flat array."""
-        for index, segments in enumerate(self.layout.parts):
-            reader = self.reader(index)
-            for segment in segments:
-                start = segment.span.start
-                for block in reader.blocks(backend, segment):
-                    yield segment, slice(start, start + block.shape[0]), block
-                    start += block.shape[0]
+        for segment in self.layout.segments:
+            start = segment.span.start
+            for block in self.encoded(segment).blocks(backend):
+                yield segment, slice(start, start + block.shape[0]), block
+                start += block.shape[0]
 
     def buffers(self) -> Buffers:
         """Copies of the buffers that it holds."""
@@ -102,11 +103,30 @@ class Payload:
 
     def norms(self, backend: Backend) -> tuple[float, ...]:
         """The norm of each piece, as decoded."""
-        norms = [0.0] * len(self.layout.pieces)
-        for segment, _, block in self.blocks(backend):
-            norms[segment.piece] = math.hypot(norms[segment.piece], norm(backend, [block]))
-        return tuple(norms)
+        kernels = kernels_for(backend)
+        return piece_norms(self.layout, backend, lambda one: kernels.norm(self.encoded(one)))
+
+    @functools.cached_property
+    def _readers(self) -> list[PartReader]:
+        return [self.reader(index) for index in range(len(self.parts))]
+
+
+def piece_norms(
+    layout: Layout, backend: Backend, norm_of: Callable[[Segment], float]
+) -> tuple[float, ...]:
+    """The norm of each piece, from a pass over its segments that gives theirs."""
+    found = spread(norm_of, layout.segments, threads_for(backend, layout.size))
+    norms = [0.0] * len(layout.pieces)
+    for segment, norm in zip(layout.segments, found, strict=True):
+        norms[segment.piece] = math.hypot(norms[segment.piece], norm)
+    return tuple(norms)
 
 
 def _codec_for(segment: Segment, codec: str) -> Codec:
     return codec_named("fp32" if segment.exact else codec)
+
+
+def _room_for(layout: Layout, codec: str) -> int:
+    """About the bytes that encoding makes. Values in fp32 are views, and need none."""
+    bits = codec_named(codec).bits
+    return 0 if bits >= 32 else math.ceil(layout.size * bits / 8) + 1024 * len(layout.segments)

@@ -5,17 +5,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
-import numpy as np
 import xxhash
 
 from gradientmail.algorithms.outer import OuterStep, optimizer_named
 from gradientmail.backends import Backend
-from gradientmail.codecs import BLOCK
 from gradientmail.errors import CorruptObjectError
+from gradientmail.kernels import kernels_for
+from gradientmail.kernels.threads import spread, threads_for
 from gradientmail.limits import MAX_SLOTS
 from gradientmail.protocol import keys
+from gradientmail.protocol.layout import Layout, Segment
 from gradientmail.protocol.buffers import BufferReader, Buffers, with_buffers
-from gradientmail.protocol.layout import Layout
 from gradientmail.protocol.payload import Payload
 from gradientmail.protocol.records import Version
 from gradientmail.protocol.sealing import Part, raw_bytes
@@ -63,37 +63,29 @@ class Replica:
 
     def stepped(self, backend: Backend, update: Payload, step: OuterStep | None) -> Self:
         """The next version. Without a ``step``, the update holds its weights."""
-        changed = [self.layout.empty() for _ in range(1 + _slots(step))]
-        digest, buffers = self._step(backend, update, step, changed)
-        weights, state = changed[0], (*changed[1:], *self.state[len(changed) - 1 :])
-        return type(self)(self.layout, self.version + 1, weights, state, buffers, digest)
-
-    def next_digest(self, backend: Backend, update: Payload, step: OuterStep | None) -> str:
-        """The digest of ``stepped``, without its memory. A closer waits a while with this."""
-        return self._step(backend, update, step, [])[0]
-
-    def _step(
-        self, backend: Backend, update: Payload, step: OuterStep | None, out: Sequence[Floats]
-    ) -> tuple[str, Buffers]:
-        """One pass, in which each block is decoded, stepped and hashed while it is in the cache."""
-        slots, zeros = _slots(step), np.zeros(min(BLOCK, self.layout.size), np.float32)
-        hashes = [xxhash.xxh3_128() for _ in range(1 + slots)]
+        layout = self.layout
+        kernels = kernels_for(backend)
         optimizer = optimizer_named(step.optimizer, step.lr, step.momentum) if step else None
-        for _, span, block in update.blocks(backend):
-            results = [block]
-            if optimizer:
-                before = [array[span] for array in (self.weights, *self.state[:slots])]
-                before += [zeros[: block.shape[0]]] * (1 + slots - len(before))
-                weights, *state = map(backend.from_numpy, before)
-                weights, new_state = optimizer.step(backend.xp, weights, state, block)
-                results = [weights, *new_state]
-            for index, values in enumerate(map(backend.to_numpy, results)):
-                hashes[index].update(raw_bytes(values))
-                if out:
-                    out[index][span] = values
-        hashes += [xxhash.xxh3_128(raw_bytes(array)) for array in self.state[slots:]]
+        slots = optimizer.slots if optimizer else 0
+        before = [self.weights, *self.state[:slots]]
+        after = [layout.empty() for _ in range(1 + slots)]
+        hashes = [xxhash.xxh3_128() for _ in after]
+
+        def replay(segment: Segment) -> None:
+            old, new = ([array[segment.span] for array in side] for side in (before, after))
+            kernels.replay(update.encoded(segment), optimizer, old, new)
+
+        def hash_while_cached(segment: Segment) -> None:
+            for hasher, array in zip(hashes, after, strict=True):
+                hasher.update(raw_bytes(array[segment.span]))
+
+        spread(replay, layout.segments, threads_for(backend, layout.size), then=hash_while_cached)
+        unused = self.state[slots:]
+        hashes += [xxhash.xxh3_128(raw_bytes(array)) for array in unused]
         buffers = {**self.buffers, **update.buffers()}
-        return _digest(self.layout, hashes, buffers), buffers
+        digest = _digest(layout, hashes, buffers)
+        weights, *state = after
+        return type(self)(layout, self.version + 1, weights, (*state, *unused), buffers, digest)
 
     def tensors(self) -> dict[str, TensorBytes]:
         """Copies of the weights and buffers, by the names in ``Manifest.plan``."""
@@ -151,10 +143,6 @@ class KeyframeReader:
             if replica.digest == self._theta.digest:
                 return replica
         raise CorruptObjectError(keys.part(self._theta.key, 0), "does not match its digest")
-
-
-def _slots(step: OuterStep | None) -> int:
-    return optimizer_named(step.optimizer, step.lr, step.momentum).slots if step else 0
 
 
 def _digest(layout: Layout, hashes: Sequence[xxhash.xxh3_128], buffers: Buffers) -> str:

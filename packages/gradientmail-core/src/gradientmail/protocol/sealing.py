@@ -11,14 +11,13 @@ from typing import Any, TypeVar
 
 import msgspec
 import numpy as np
-import safetensors.numpy
 import xxhash
 from numpy.typing import NDArray
 
 from gradientmail.errors import CorruptObjectError
 from gradientmail.limits import MAX_HEADER_BYTES
 from gradientmail.mailbox import Data
-from gradientmail.serialization import DTYPES
+from gradientmail.serialization import DTYPES, dtype_name
 
 T = TypeVar("T")
 D = TypeVar("D", bound="Document")
@@ -83,8 +82,24 @@ class Slot(msgspec.Struct, forbid_unknown_fields=True):
 
 def pack(key: str, part: Part) -> bytes:
     """A valid safetensors file. Its one metadata entry is the checksum and then the note."""
-    metadata = {"gradientmail": _checksum(key, part) + part.note}
-    return safetensors.numpy.save(dict(part.arrays), metadata)
+    return b"".join(chunks(key, part))
+
+
+def chunks(key: str, part: Part) -> list[bytes | memoryview]:
+    """The bytes of ``pack``, in stretches of which the arrays' are views."""
+    # The library's writer would copy every array three times.
+    header: dict[str, object] = {"__metadata__": {"gradientmail": _checksum(key, part) + part.note}}
+    # The widest first, so that each array is aligned.
+    names = sorted(part.arrays, key=lambda name: (-part.arrays[name].itemsize, name))
+    end = 0
+    for name in names:
+        array = part.arrays[name]
+        header[name] = Slot(dtype_name(array.dtype), array.shape, (end, end + array.nbytes))
+        end += array.nbytes
+    text = msgspec.json.encode(header)
+    text += b" " * (-len(text) % 8)
+    body = (raw_bytes(part.arrays[name]) for name in names)
+    return [len(text).to_bytes(8, "little"), text, *body]
 
 
 def unpack(key: str, data: Data) -> Part:

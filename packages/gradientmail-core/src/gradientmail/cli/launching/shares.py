@@ -3,9 +3,9 @@
 import itertools
 import os
 import subprocess
-import sys
 
 from gradientmail.cli.launching.output import note
+from gradientmail.kernels.threads import usable_cores
 
 GPUS = "CUDA_VISIBLE_DEVICES"
 _THREADS = "OMP_NUM_THREADS"
@@ -15,7 +15,7 @@ def shares(learners: int) -> list[dict[str, str]]:
     """For each learner, the variables that confine it to its share."""
     common = {}
     if learners > 1 and not os.environ.get(_THREADS):
-        common[_THREADS] = str(max(_cores() // learners, 1))
+        common[_THREADS] = str(max(usable_cores() // learners, 1))
     if GPUS in os.environ:
         gpus = _listed(os.environ[GPUS])
     elif gpus := _installed():
@@ -51,9 +51,3 @@ def _installed() -> list[str]:
         note(f"nvidia-smi failed, so no GPUs are shared out. To name them, set {GPUS}.")
         return []
     return [line.decode() for line in answer.stdout.splitlines() if line.isdigit()]
-
-
-def _cores() -> int:
-    if sys.platform == "linux":
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1

@@ -143,7 +143,10 @@ class Closer:
         parting = all(delta.header.parting for delta in inbox.accepted.values())
         expected = self._expected(replica.layout.index, parting)
         state = self._log.state
-        return await propose(self._member, self._room, blank, replica, inbox, state, past, expected)
+        foresee = self._replicas.foresee
+        return await propose(
+            self._member, self._room, blank, replica, inbox, state, past, expected, foresee
+        )
 
     def _expected(self, fragment: int, parting: bool) -> set[str]:
         """The learners whose work a round should leave room for, if it lacks them."""

@@ -1,7 +1,8 @@
-"""Merging a round's deltas as a stream, one part at a time."""
+"""Merging a round's deltas as a stream, a few parts at a time."""
 
-import asyncio
 import math
+import threading
+from collections import Counter
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 
@@ -9,10 +10,11 @@ import numpy as np
 
 from gradientmail.algorithms import Merge, MergeInputs
 from gradientmail.backends import Backend
-from gradientmail.codecs.base import spans
 from gradientmail.errors import CorruptObjectError
+from gradientmail.kernels import kernels_for
+from gradientmail.kernels.threads import threads_for
 from gradientmail.protocol import keys
-from gradientmail.protocol.concurrency import abandon, each, on_worker
+from gradientmail.protocol.concurrency import each, on_worker
 from gradientmail.protocol.layout import Piece, Segment
 from gradientmail.protocol.payload import PartReader
 from gradientmail.protocol.records import DeltaHeader
@@ -48,7 +50,7 @@ class UnusableError(Exception):
 
 
 class Merger:
-    """One attempt at a merge. It holds the result, and two parts of each delta."""
+    """One attempt at a merge. It holds the result, and a few parts of each delta."""
 
     def __init__(
         self,
@@ -70,8 +72,11 @@ class Merger:
         total = sum(weights)
         self._shares = [weights[position] / total for position in counted]
         self._merged = replica.layout.empty()
-        self._drafts: list[Floats] = []
-        self._squares: list[float] = []
+        self._kernels = kernels_for(backend)
+        # By piece: the segments that it has, and what has come of those that are combined.
+        self._segments = Counter(segment.piece for segment in replica.layout.segments)
+        self._combined: dict[int, dict[int, tuple[list[float], list[Floats]]]] = {}
+        self._lock = threading.Lock()
 
     async def run(self) -> Floats:
         """The merged delta.
@@ -79,43 +84,39 @@ class Merger:
         Raises:
             UnusableError: For the first contribution that has to be left out.
         """
-        readers = [contribution.first for contribution in self._contributions]
-        for index in range(len(self._layout.parts)):
-            ahead = asyncio.create_task(self._fetch(index + 1))
-            try:
-                await on_worker(self.add_part, index, readers)
-                readers = await ahead
-            finally:
-                abandon(ahead)
-                # A failed task's traceback refers to this frame. Break the cycle, so that the
-                # merged array is freed at once.
-                del ahead
+        # With two at least, one part is fetched while another is merged.
+        width = max(threads_for(self._backend, self._layout.size), 2)
+        await each(self._merge_part, range(len(self._layout.parts)), width)
         return self._merged
 
-    async def _fetch(self, index: int) -> list[PartReader]:
+    async def _merge_part(self, index: int) -> None:
         async def fetch(contribution: Contribution) -> PartReader:
             try:
-                return await contribution.part(index)
+                return await contribution.part(index) if index else contribution.first
             except CorruptObjectError as error:
                 raise UnusableError(contribution, str(error), damaged=True) from None
 
-        return await each(fetch, self._contributions, 8) if index < len(self._layout.parts) else []
+        await on_worker(self._add_part, index, await each(fetch, self._contributions, 8))
 
     @np.errstate(all="ignore")
-    def add_part(self, index: int, readers: Sequence[PartReader]) -> None:
-        """Merge the next part, given that part of every contribution."""
+    def _add_part(self, index: int, readers: Sequence[PartReader]) -> None:
         for segment in self._layout.parts[index]:
             piece = self._layout.pieces[segment.piece]
             norms = [holder.header.norms[segment.piece] for holder in self._contributions]
             inputs = self._inputs(piece, norms)
-            if segment.span.start == piece.span.start:
-                self._drafts, self._squares = [self._merged[piece.span]], [0.0] * len(readers)
-            self._add_segment(segment, readers, inputs)
-            if segment.span.stop == piece.span.stop:
-                self._check_norms(piece.region.name, norms)
-                result = self._merge.finish(self._backend, self._drafts, inputs)
-                if result is not self._drafts[0]:
-                    self._drafts[0][:] = result
+            combined = self._combine(segment, readers, inputs)
+            with self._lock:
+                done = self._combined.setdefault(segment.piece, {})
+                done[segment.span.start] = combined
+                if len(done) < self._segments[segment.piece]:
+                    continue
+                del self._combined[segment.piece]
+            squares, further = zip(*(done[start] for start in sorted(done)), strict=True)
+            self._check_norms(piece.region.name, np.sum(squares, axis=0), norms)
+            drafts = [self._merged[piece.span], *map(np.concatenate, zip(*further, strict=True))]
+            result = self._merge.finish(self._backend, drafts, inputs)
+            if result is not drafts[0]:
+                drafts[0][:] = result
 
     def _inputs(self, piece: Piece, norms: Sequence[float]) -> MergeInputs:
         momentum = None
@@ -128,30 +129,20 @@ class Merger:
             self._shares, scaled, piece.embedding, piece.shape, momentum, self._parting, steps
         )
 
-    def _add_segment(
+    def _combine(
         self, segment: Segment, readers: Sequence[PartReader], inputs: MergeInputs
-    ) -> None:
-        backend, xp, drafts = self._backend, self._backend.xp, self._drafts
-        offset = segment.span.start - self._layout.pieces[segment.piece].span.start
-        streams = [reader.blocks(backend, segment) for reader in readers]
-        for span in spans(segment.size):
-            deltas = []
-            for position, stream in enumerate(streams):
-                try:
-                    block = next(stream)
-                except CorruptObjectError as error:
-                    raise UnusableError(self._contributions[position], str(error), False) from None
-                self._squares[position] += float(xp.vecdot(block, block))
-                scale = self._scales[position]
-                deltas.append(block if scale == 1 else block * scale)
-            results = self._merge.combine(xp, deltas, inputs)
-            drafts += [np.empty_like(drafts[0]) for _ in results[len(drafts) :]]
-            for draft, result in zip(drafts, results, strict=True):
-                draft[offset + span.start : offset + span.stop] = backend.to_numpy(result)
+    ) -> tuple[list[float], list[Floats]]:
+        deltas = [reader.encoded(segment) for reader in readers]
+        out = self._merged[segment.span]
+        try:
+            return self._kernels.combine(self._merge, deltas, self._scales, inputs, out)
+        except CorruptObjectError as error:
+            position = [delta.key for delta in deltas].index(error.key)
+            raise UnusableError(self._contributions[position], str(error), False) from None
 
-    def _check_norms(self, name: str, claimed: Sequence[float]) -> None:
+    def _check_norms(self, name: str, squares: Sequence[float], claimed: Sequence[float]) -> None:
         """Screening went by the headers, which a broken learner may have got wrong."""
-        for holder, square, norm in zip(self._contributions, self._squares, claimed, strict=True):
+        for holder, square, norm in zip(self._contributions, squares, claimed, strict=True):
             if not math.isfinite(square):
                 raise UnusableError(holder, f"{name} is not finite", damaged=False)
             if not math.isclose(math.sqrt(square), norm, rel_tol=0.01, abs_tol=1e-12):

@@ -3,7 +3,7 @@
 import asyncio
 import dataclasses
 import math
-from collections.abc import Sequence, Set
+from collections.abc import Callable, Sequence, Set
 from dataclasses import dataclass
 from typing import Self
 
@@ -61,8 +61,13 @@ async def propose(
     state: RunState,
     past: Past,
     expected: Set[str],
+    foresee: Callable[[Replica], None],
 ) -> Proposal:
-    """Merge what is sound in the inbox onto ``replica``, and upload the update."""
+    """Merge what is sound in the inbox onto ``replica``, and upload the update.
+
+    Args:
+        foresee: Takes the version that the record would commit.
+    """
     record = blank.record
     algorithm = state.algorithm
     payload = None
@@ -85,7 +90,7 @@ async def propose(
             inbox.reject(error.contribution.key, error.reason, error.damaged)
             continue
         backend = member.replaying_backend(state.steering)
-        digesting = asyncio.to_thread(replica.next_digest, backend, payload, plan.step)
+        digesting = _digest(backend, replica, payload, plan, foresee)
         digest, _ = await together(digesting, member.run.upload(stem, payload.parts))
         record = msgspec.structs.replace(
             record,
@@ -179,7 +184,9 @@ async def _merge(
     values = merged if plan.step else exact[deltas[0].key]
 
     def encode() -> tuple[float, Payload]:
-        if not math.isfinite(length := norm(backend, blocks(backend, merged))):
+        host = NumpyBackend()
+        length = math.hypot(*Payload.encode(host, replica.layout, "fp32", merged, {}).norms(host))
+        if not math.isfinite(length):
             raise DivergedError(f"The merge {merge.name!r} gave NaN or infinity.")
         return length, Payload.encode(backend, replica.layout, plan.codec, values, buffers)
 
@@ -188,6 +195,18 @@ async def _merge(
         stem=stem, codec=plan.codec, size=payload.size, norm=length, step=plan.step, pull=plan.pull
     )
     return update, dataclasses.replace(payload, stem=stem)
+
+
+async def _digest(
+    backend: Backend,
+    replica: Replica,
+    update: Payload,
+    plan: RoundPlan,
+    foresee: Callable[[Replica], None],
+) -> str:
+    successor = await asyncio.to_thread(replica.stepped, backend, update, plan.step)
+    foresee(successor)
+    return successor.digest
 
 
 def _rate(delta: Contribution) -> float:

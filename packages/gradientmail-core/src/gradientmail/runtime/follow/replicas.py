@@ -63,12 +63,19 @@ class Replicas:
         self._seconds = Recent()
         self._handed_over = False
         self._levelling = False
+        self._foreseen: Replica | None = None
 
     def start(self, founding: list[Replica]) -> None:
         """Follow every fragment, from a keyframe or from the founder's own version 0."""
         self.held.update(enumerate(founding))
         for fragment in range(self._run.fragments):
             self._tasks.spawn(self._follow(fragment))
+
+    def foresee(self, replica: Replica) -> None:
+        """Keep a version that this node proposes, which spares its replay. One is kept."""
+        index = replica.layout.index
+        if self._foreseen is None and replica.version > self.held[index].version:
+            self._foreseen = replica
 
     def reached(self, fragment: int, head: int) -> bool:
         """Whether the fragment's replica holds every round up to ``head``."""
@@ -138,7 +145,7 @@ class Replicas:
         newest = self._run.version_at(fragment, self._log.head)
         try:
             if held is not None and newest - version <= self._keyframe_period(fragment):
-                replica = await self._log.successor(held)
+                replica = await self._successor(held)
                 if fragment not in self.stuck and newest - version > 2:
                     self._seconds.add(clock.now() - began)
                     self._outbox.warn_of_overload(self._seconds.value / self._at_once)
@@ -160,22 +167,33 @@ class Replicas:
             damage = error
         raise _OutOfReach(damage)
 
+    async def _successor(self, held: Replica) -> Replica:
+        fragment = held.layout.index
+        committed = await self._log.theta(fragment, held.version + 1)
+        if self._foreseen is None or self._foreseen.theta != committed:
+            return await self._log.successor(held)
+        self._log.drop_update(fragment)
+        return self._foreseen
+
     async def _adopt(self, replica: Replica) -> None:
         fragment = replica.layout.index
         base = anchor_of(self.held[fragment]) if self._handed_over else None
         settlement = await self._outbox.settle(base, replica) if base else None
         self.held[fragment] = replica
+        if self._foreseen and self._foreseen.layout.index == fragment:
+            self._foreseen = None
         self.lost.pop(fragment, None)
         self.stuck.discard(fragment)
         self._tasks.notify()
         if base is not None and (specs := self._member.specs) is not None:
             # A correction that the trainer has not taken is replaced. The arithmetic is then left
             # to the trainer, so that one that is busy elsewhere does not pile up arrays.
+            backend = self._member.backend
             if untaken := self._handoff.take_correction(fragment):
                 settlement = settlement or untaken.settlement
-                correction = Correction(untaken.base, anchor_of(replica), settlement)
+                correction = Correction(untaken.base, anchor_of(replica), settlement, backend)
             else:
-                correction = Correction(base, anchor_of(replica), settlement)
+                correction = Correction(base, anchor_of(replica), settlement, backend)
                 correction = await asyncio.to_thread(correction.prepare, specs)
             self._handoff.offer_correction(fragment, correction)
         self._tasks.alert()

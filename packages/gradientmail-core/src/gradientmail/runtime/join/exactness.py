@@ -1,13 +1,13 @@
 """Whether a backend may replay a run's updates, which needs NumPy's bytes."""
 
 import logging
-from collections.abc import Sequence
 
 import numpy as np
 
 from gradientmail.algorithms import DiLoCo
-from gradientmail.backends import Array, Backend, NumpyBackend
+from gradientmail.backends import Backend, NumpyBackend
 from gradientmail.codecs import Codec, codec_named
+from gradientmail.kernels import Encoded, kernels_for
 
 _SIZE = 8192
 _STEPS = 20
@@ -25,7 +25,7 @@ def exact_backend(backend: Backend, algorithm: DiLoCo) -> Backend:
 
 def reproduces_numpy(backend: Backend, algorithm: DiLoCo) -> bool:
     """Whether decoding and the outer step give NumPy's bytes, from subnormal values to large."""
-    if isinstance(backend, NumpyBackend):
+    if type(backend) is NumpyBackend:
         return True
     codec = codec_named(algorithm.codec)
     names = filter(None, (codec.name, codec.update_codec, codec.parting_codec))
@@ -38,10 +38,10 @@ def reproduces_numpy(backend: Backend, algorithm: DiLoCo) -> bool:
 def _replay(backend: Backend, algorithm: DiLoCo, codec: Codec) -> list[bytes]:
     noise = np.random.default_rng(0).standard_normal((2, _SIZE))
     start, delta = (noise * np.logspace(-44, 8, _SIZE)).astype(np.float32)
-    (decoded,) = codec.decode(backend, codec.encode(NumpyBackend(), delta), _SIZE)
+    update = Encoded("", codec, codec.encode(NumpyBackend(), delta), _SIZE)
     optimizer = algorithm.optimizer()
-    weights = backend.from_numpy(start)
-    state: Sequence[Array] = [backend.from_numpy(np.zeros_like(start))] * optimizer.slots
+    arrays = [start]
     for _ in range(_STEPS):
-        weights, state = optimizer.step(backend.xp, weights, state, decoded)
-    return [backend.to_numpy(array).tobytes() for array in (weights, *state)]
+        before, arrays = arrays, [np.empty_like(start) for _ in range(1 + optimizer.slots)]
+        kernels_for(backend).replay(update, optimizer, before, arrays)
+    return [array.tobytes() for array in arrays]

@@ -1,20 +1,19 @@
 """The arithmetic from a draft to a delta."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from gradientmail.algorithms import feedback
 from gradientmail.backends import NumpyBackend
 from gradientmail.codecs import codec_named
-from gradientmail.codecs.base import blocks, norm
 from gradientmail.errors import DivergedError
 from gradientmail.protocol.payload import Payload
 from gradientmail.protocol.records import DeltaHeader, Pace
 from gradientmail.runtime.handoff import Draft
 from gradientmail.runtime.member import Member
-from gradientmail.runtime.train.corrections import difference
+from gradientmail.runtime.train.corrections import subtract
 
 
 @np.errstate(all="ignore")
@@ -40,14 +39,15 @@ def encode(
     codec = codec_named(codec_name)
     if absolute:
         codec = codec_named("fp32")
+        norms = Payload.encode(backend, layout, "fp32", values, {}).norms(NumpyBackend())
     else:
-        difference(draft.anchor, draft.anchor.weights, values, member.specs or {}, out=values)
+        norms = subtract(layout, backend, draft.anchor.weights, values, member.specs or {}, values)
         if draft.parting and codec.parting_codec:
             codec = codec_named(codec.parting_codec)
     if draft.parting and (unsent := feedback.flush(residual)) is not None:
         # A delta is subtracted from the weights.
         values += -unsent if absolute else unsent
-    norms = _checked_norms(draft)
+    _require_finite(draft, norms)
     sent = values if draft.parting else feedback.to_send(residual, codec.feedback, values)
     payload = work = Payload.encode(backend, layout, codec.name, sent, draft.buffers.values)
     if codec.feedback:
@@ -57,7 +57,7 @@ def encode(
         codec=codec.name,
         steps=draft.steps,
         samples=draft.samples,
-        norms=norms if codec.name == "fp32" else payload.norms(backend),
+        norms=payload.norms(backend),
         loss=loss if math.isfinite(loss) else None,
         parting=draft.parting,
         cohort=cohort,
@@ -84,9 +84,8 @@ def residual_after(
     )
 
 
-def _checked_norms(draft: Draft) -> tuple[float, ...]:
-    backend, layout = NumpyBackend(), draft.anchor.layout
-    norms = [norm(backend, blocks(backend, draft.weights[piece.span])) for piece in layout.pieces]
+def _require_finite(draft: Draft, norms: Sequence[float]) -> None:
+    layout = draft.anchor.layout
     broken = [
         p.region.name for p, n in zip(layout.pieces, norms, strict=True) if not math.isfinite(n)
     ]
@@ -97,4 +96,3 @@ def _checked_norms(draft: Draft) -> tuple[float, ...]:
             f"The tensor {broken[0]!r}{others} on this node holds NaN, infinity or values near it."
             " None of them reached the run. Join again to go on from the last commit."
         )
-    return tuple(norms)

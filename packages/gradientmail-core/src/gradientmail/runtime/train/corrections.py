@@ -8,13 +8,14 @@ from typing import Self
 import numpy as np
 
 from gradientmail.algorithms import DiLoCo
-from gradientmail.backends import NumpyBackend
-from gradientmail.codecs.base import spans
-from gradientmail.protocol.layout import Piece
-from gradientmail.protocol.payload import Payload
+from gradientmail.backends import Backend
+from gradientmail.kernels import kernels_for
+from gradientmail.kernels.threads import spread, threads_for
+from gradientmail.protocol.layout import Layout, Segment
+from gradientmail.protocol.payload import Payload, piece_norms
 from gradientmail.protocol.records import RoundRecord
 from gradientmail.protocol.replica import Replica
-from gradientmail.serialization import DTYPES, Floats, ParameterSpec
+from gradientmail.serialization import Floats, ParameterSpec
 
 Specs = Mapping[str, ParameterSpec]
 
@@ -58,6 +59,7 @@ class Correction:
     base: Replica
     target: Replica
     settlement: Settlement | None
+    backend: Backend
     prepared: Floats | None = None
 
     @property
@@ -78,13 +80,21 @@ class Correction:
         if self.keep != 1:
             return new * np.float32(1 - self.keep) if self.keep else new
         own = self.settlement.own if self.settlement else None
+        if own is None and new is old:
+            return None
+        layout = self.target.layout
+        shift = layout.empty()
         if own is None:
-            return None if new is old else difference(self.target, new, old, specs)
-        shift, pieces = self.target.layout.empty(), self.target.layout.pieces
-        for segment, span, block in own.blocks(NumpyBackend()):
-            piece = pieces[segment.piece]
-            np.subtract(_held(new[span], piece, specs), _held(old[span], piece, specs), shift[span])
-            shift[span] += block
+            subtract(layout, self.backend, new, old, specs, out=shift)
+            return shift
+        kernels = kernels_for(self.backend)
+
+        def compute(segment: Segment) -> None:
+            span = segment.span
+            dtype = _dtype(layout, segment, specs)
+            kernels.shift(new[span], old[span], dtype, own.encoded(segment), shift[span])
+
+        spread(compute, layout.segments, threads_for(self.backend, layout.size))
         return shift
 
     def prepare(self, specs: Specs) -> Self:
@@ -97,20 +107,18 @@ def anchor_of(replica: Replica) -> Replica:
     return dataclasses.replace(replica, state=())
 
 
-def difference(
-    replica: Replica, left: Floats, right: Floats, specs: Specs, out: Floats | None = None
-) -> Floats:
-    """``left - right`` for two of a fragment's flat arrays, each as the model would hold it."""
-    out = replica.layout.empty() if out is None else out
-    for piece in replica.layout.pieces:
-        minuend, subtrahend, result = left[piece.span], right[piece.span], out[piece.span]
-        for span in spans(piece.size):
-            held = _held(minuend[span], piece, specs), _held(subtrahend[span], piece, specs)
-            np.subtract(*held, out=result[span])
-    return out
+def subtract(
+    layout: Layout, backend: Backend, left: Floats, right: Floats, specs: Specs, out: Floats
+) -> tuple[float, ...]:
+    """``out = left - right``, each as the model would hold it. Returns the norm of each piece."""
+    kernels = kernels_for(backend)
+
+    def compute(segment: Segment) -> float:
+        span = segment.span
+        return kernels.subtract(left[span], right[span], _dtype(layout, segment, specs), out[span])
+
+    return piece_norms(layout, backend, compute)
 
 
-def _held(values: Floats, piece: Piece, specs: Specs) -> Floats:
-    """Round as the model's dtype does, or its rounding would be sent as work."""
-    dtype = specs[piece.region.name].dtype
-    return values.astype(DTYPES[dtype]).astype(np.float32) if dtype in ("BF16", "F16") else values
+def _dtype(layout: Layout, segment: Segment, specs: Specs) -> str:
+    return specs[layout.pieces[segment.piece].region.name].dtype
