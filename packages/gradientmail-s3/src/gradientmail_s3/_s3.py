@@ -93,6 +93,9 @@ def _config(region: str, endpoint: str | None, virtual_hosted: bool) -> "S3Confi
     # Create-once is the run's only arbiter, whatever AWS_CONDITIONAL_PUT says.
     config: S3Config = {"region": region, "conditional_put": "etag"}
     config["virtual_hosted_style_request"] = virtual_hosted
+    if "AWS_UNSIGNED_PAYLOAD" not in os.environ:
+        # Every object has a checksum of its own. A SHA-256 would cost as much as the upload.
+        config["unsigned_payload"] = True
     if endpoint:
         # obstore lets AWS_ENDPOINT_URL_S3 override a plain ``endpoint``.
         config["endpoint"] = config["aws_endpoint_url_s3"] = endpoint

@@ -7,6 +7,7 @@ import msgspec
 from msgspec import Meta
 
 from gradientmail.algorithms import DiLoCo
+from gradientmail.codecs import codec_named
 from gradientmail.errors import ConfigurationError, CorruptObjectError, MissingPluginError
 from gradientmail.limits import MAX_FRAGMENTS, MAX_PARAMETERS, MAX_TENSORS
 from gradientmail.mailbox import Data
@@ -17,7 +18,6 @@ from gradientmail.serialization import ParameterSpec, Region, Schema
 from gradientmail.settings import Budget, Retention
 
 FORMAT = 1
-PART_SIZE = 1 << 20
 
 # Readers ignore fields that they do not know. So if a run's records may hold something that every
 # node must obey, its settings name that feature under REQUIRES. A node refuses a run that needs
@@ -80,6 +80,16 @@ class Manifest(Document, frozen=True, kw_only=True):
     def plan(self) -> tuple[tuple[str, ...], ...]:
         """The names in each fragment. A range of a tensor's rows reads ``name[start:stop]``."""
         return tuple(tuple(map(str, regions)) for regions in self.regions)
+
+
+def part_size_for(codec: str) -> int:
+    """The values in a part of a new run: about 4 MiB of a delta, or less with a coarse codec.
+
+    Each request costs processor time and money. But a keyframe's parts hold as many values, at 8
+    bytes each, and a node has a few in memory.
+    """
+    bits = codec_named(codec).bits
+    return 1 << 20 if bits >= 32 else 1 << 21 if bits >= 16 else 1 << 22
 
 
 def settings_to_store(algorithm: DiLoCo) -> dict[str, Any]:

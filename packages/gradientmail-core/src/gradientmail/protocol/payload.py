@@ -11,7 +11,6 @@ from numpy.typing import NDArray
 
 from gradientmail.backends import Array, Backend
 from gradientmail.codecs import Codec, Fields, codec_named
-from gradientmail.errors import CorruptObjectError
 from gradientmail.kernels import Encoded, kernels_for
 from gradientmail.kernels.threads import spread, threads_for
 from gradientmail.protocol import keys

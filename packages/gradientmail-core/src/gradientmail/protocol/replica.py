@@ -14,8 +14,8 @@ from gradientmail.kernels import kernels_for
 from gradientmail.kernels.threads import spread, threads_for
 from gradientmail.limits import MAX_SLOTS
 from gradientmail.protocol import keys
-from gradientmail.protocol.layout import Layout, Segment
 from gradientmail.protocol.buffers import BufferReader, Buffers, with_buffers
+from gradientmail.protocol.layout import Layout, Segment
 from gradientmail.protocol.payload import Payload
 from gradientmail.protocol.records import Version
 from gradientmail.protocol.sealing import Part, raw_bytes

@@ -12,7 +12,6 @@ from gradientmail.errors import EvictedError, SupersededError
 from gradientmail.events import Event
 from gradientmail.mailbox import Mailbox
 from gradientmail.preflight import Preflight
-from gradientmail.protocol.manifest import PART_SIZE
 from gradientmail.protocol.records import Claim, Steering
 from gradientmail.protocol.run import Run
 from gradientmail.runtime.train.corrections import Specs
@@ -29,7 +28,7 @@ class Setup:
         algorithm: None takes the run's.
         budget: None takes the run's, if it has one.
         poll_interval: None polls when something is expected.
-        part_size: For the manifest, should this node found the run.
+        part_size: For the manifest, should this node found the run. None suits the codec.
         escaped: What ``on_event`` has raised in order to end the program, such as Ctrl-C's error.
     """
 
@@ -42,7 +41,7 @@ class Setup:
     on_event: Callable[[Event], None] | None = None
     clock: Clock = field(default_factory=MonotonicClock)
     backend: Backend = field(default_factory=NumpyBackend)
-    part_size: int = PART_SIZE
+    part_size: int | None = None
     preflight: Preflight | None = None
     escaped: list[BaseException] = field(default_factory=list)
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from gradientmail.algorithms import DiLoCo
 from gradientmail.codecs import codec_named
-from gradientmail.protocol.manifest import PART_SIZE
+from gradientmail.protocol.manifest import part_size_for
 from gradientmail.rounds import keeping, timing
 from gradientmail.rounds.roster import RENEWAL, WITNESSED
 from gradientmail.settings import Options, Retention
@@ -54,7 +54,7 @@ def usage(algorithm: DiLoCo, parameters: int, step_seconds: float, learners: int
     gap = cycle / algorithm.fragments
     rounds = DAY / gap
     turns = 1 / learners
-    parts = math.ceil(parameters / algorithm.fragments / PART_SIZE)
+    parts = math.ceil(parameters / algorithm.fragments / part_size_for(algorithm.codec))
     period = _period(algorithm, parameters)
     stretch = timing.lease_stretch(Options.lease_seconds, gap)
 

@@ -16,7 +16,7 @@ from gradientmail.preflight import Reference, storage
 from gradientmail.protocol import keys
 from gradientmail.protocol.concurrency import each
 from gradientmail.protocol.layout import layouts
-from gradientmail.protocol.manifest import Manifest, read_manifest, settings_to_store
+from gradientmail.protocol.manifest import Manifest, part_size_for, read_manifest, settings_to_store
 from gradientmail.protocol.patience import PatientMailbox
 from gradientmail.protocol.records import Claim
 from gradientmail.protocol.replica import Replica
@@ -72,7 +72,7 @@ def draft_run(setup: Setup, asked: Auto | DiLoCo, model: Model) -> tuple[Manifes
         fingerprints=model.fingerprints(),
         regions=divide(specs, algorithm.fragments, algorithm.partition),
         digests=(),
-        part_size=setup.part_size,
+        part_size=setup.part_size or part_size_for(algorithm.codec),
     )
     replicas = []
     for layout in layouts(manifest):
