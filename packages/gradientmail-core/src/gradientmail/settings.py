@@ -2,6 +2,7 @@
 
 import math
 import numbers
+import os
 from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
@@ -111,6 +112,8 @@ class Options:
         lease_seconds: How long this node may be silent before the others go on without it.
             Where rounds are seconds apart, it counts from when a round is late.
         retention: What a new run keeps. A joiner that leaves it out takes the run's.
+        spill: A folder on a local disk, which holds the replicas in place of memory. A restart
+            then downloads only what it missed.
     """
 
     join_only: bool = False
@@ -122,6 +125,7 @@ class Options:
     signal_timeout: float = 20.0
     lease_seconds: float = 5.0
     retention: Retention | None = None
+    spill: str | os.PathLike[str] | None = None
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
@@ -131,3 +135,6 @@ class Options:
                 raise ConfigurationError(f"{name} must be True or False, not {value!r}.")
         if not isinstance(self.retention, Retention | None):
             raise ConfigurationError(f"retention must be a Retention, not {self.retention!r}.")
+        is_folder = isinstance(self.spill, str | os.PathLike) and "://" not in str(self.spill)
+        if self.spill is not None and not (is_folder and self.spill):
+            raise ConfigurationError(f"spill must be a local folder, not {self.spill!r}.")

@@ -101,7 +101,7 @@ def test_bad_arguments_are_refused(arguments, words):
 @simulated
 async def test_the_estimate_is_close_to_what_simulated_nodes_ask_for(monkeypatch, caplog, gap):
     caplog.set_level(logging.ERROR, "gradientmail")
-    monkeypatch.setattr(usage, "PART_SIZE", 4096)
+    monkeypatch.setattr(usage, "part_size_for", lambda codec: 4096)
     world = await settled_world(3, gap, width=12_288, part_size=4096)
     algorithm = world.job.algorithm
 

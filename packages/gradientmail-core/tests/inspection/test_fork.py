@@ -8,7 +8,7 @@ from gradientmail import inspection
 from gradientmail.errors import ConfigurationError
 from gradientmail.mailbox.memory import MemoryMailbox
 from support.histories import finished, model_at, put, weights
-from support.runs import contents, join, train
+from support.runs import as_bytes, contents, join, loaded, train
 
 
 def manifest(mailbox):
@@ -91,3 +91,32 @@ def test_a_target_that_is_not_empty_or_lies_in_the_source_is_refused(whole, swep
         with pytest.raises(ConfigurationError, match=r"is not empty|lies inside"):
             inspection.fork(whole, target)
     assert contents(tmp_path) == before
+
+
+@pytest.mark.parametrize(("before", "after"), [(3, 3), (3, 5), (5, 2)])
+def test_a_fork_is_uploaded_as_it_is_read_however_its_tensors_are_cut(tmp_path, before, after):
+    random = np.random.default_rng(0)
+    arrays = {"table": random.random((2100, 1000), np.float32), "count": np.array(3)}
+    arrays |= {name: random.random(1000, np.float32) for name in "abcd"}
+    with join(arrays, source := MemoryMailbox(), sync_every=5, fragments=before):
+        pass
+    target = tmp_path / "fork"
+    stored = []
+
+    def on_progress(task, done, total):
+        stored.append({path.parent.name for path in target.glob("keyframes/*/*")})
+
+    inspection.fork(source, target, settings={"fragments": after}, on_progress=on_progress)
+
+    assert as_bytes(loaded(target, arrays)) == as_bytes(arrays)
+    assert {"0000"} in stored and len(stored[-1]) == after
+
+
+def test_a_fork_that_fails_half_way_leaves_its_target_empty():
+    with join(weights(2), source := MemoryMailbox(), fragments=2):
+        pass
+    asyncio.run(source.delete(list(contents(source, "keyframes/0001/"))))
+
+    with pytest.raises(gm.GradientMailError, match="keyframes/0001"):
+        inspection.fork(source, target := MemoryMailbox())
+    assert contents(target) == {}

@@ -8,6 +8,7 @@ import tracemalloc
 import msgspec
 import numpy as np
 import pytest
+import safetensors.numpy
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -181,7 +182,11 @@ def test_a_keyframe_with_other_arrays_is_refused(stored, data):
 def test_a_part_without_its_segment_names_the_object(stored):
     layout = layouts(read_manifest(stored[keys.MANIFEST], "url"))[0]
     with pytest.raises(CorruptObjectError, match="the/key"):
-        list(PartReader("the/key", "int8", Part({})).blocks(NumpyBackend(), layout.parts[0][0]))
+        list(
+            PartReader("the/key", "int8", Part({}))
+            .encoded(layout.parts[0][0])
+            .blocks(NumpyBackend())
+        )
 
 
 @seeded
@@ -236,3 +241,16 @@ def test_fields_from_a_later_release_are_ignored(stored):
     key, raw = find(stored, "log/")
     later = resealed(key, json.loads(raw) | {"added_later": [1, 2]})
     assert unseal(key, later, records.RoundRecord).digest == json.loads(raw)["digest"]
+
+
+def test_the_safetensors_library_reads_a_part_and_its_arrays_are_aligned():
+    arrays = {
+        "bytes": np.arange(3, dtype=np.int8),
+        "count": np.array(7),
+        "none": np.empty((0, 2), np.float32),
+        "turned é": np.arange(6, dtype=np.float32).reshape(2, 3).T,
+    }
+    data = pack("key", Part(arrays, "a note"))
+
+    np.testing.assert_equal(safetensors.numpy.load(data), arrays)
+    assert all(array.flags.aligned for array in unpack("key", data).arrays.values())

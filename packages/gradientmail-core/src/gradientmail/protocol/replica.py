@@ -1,15 +1,17 @@
 """A version of a fragment, and the step from one version to the next."""
 
 import dataclasses
+import mmap
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Self
 
 import xxhash
 
 from gradientmail.algorithms.outer import OuterStep, optimizer_named
 from gradientmail.backends import Backend
-from gradientmail.errors import CorruptObjectError
+from gradientmail.errors import CorruptObjectError, GradientMailError
 from gradientmail.kernels import kernels_for
 from gradientmail.kernels.threads import spread, threads_for
 from gradientmail.limits import MAX_SLOTS
@@ -22,12 +24,24 @@ from gradientmail.protocol.sealing import Part, raw_bytes
 from gradientmail.serialization import Floats, TensorBytes
 
 
+@dataclass(frozen=True)
+class SpillFile:
+    """The file that a replica's weights and state are mapped from."""
+
+    path: Path
+    pages: mmap.mmap
+
+
 @dataclass(frozen=True, eq=False)
 class Replica:
     """The fp32 weights, the outer optimizer's state and the buffers of one version.
 
     Its arrays are never written, so any thread may read them, and a failed step leaves no trace.
     ``state`` is empty until the optimizer's first step.
+
+    Attributes:
+        hashes: Those of its ``arrays``, from which the digest is made.
+        file: None if it is in memory.
     """
 
     layout: Layout
@@ -36,6 +50,8 @@ class Replica:
     state: tuple[Floats, ...]
     buffers: Buffers
     digest: str
+    hashes: tuple[bytes, ...]
+    file: SpillFile | None = None
 
     @classmethod
     def of(
@@ -47,10 +63,26 @@ class Replica:
         buffers: Buffers,
     ) -> Self:
         """A replica of these arrays, with their digest."""
-        hashes = [xxhash.xxh3_128(raw_bytes(array)) for array in (weights, *state)]
-        return cls(
-            layout, version, weights, tuple(state), buffers, _digest(layout, hashes, buffers)
-        )
+        hashes = tuple(map(_hash, (weights, *state)))
+        digest = _digest(layout, hashes, buffers)
+        return cls(layout, version, weights, tuple(state), buffers, digest, hashes)
+
+    @property
+    def arrays(self) -> tuple[Floats, ...]:
+        """The weights, and then the state."""
+        return self.weights, *self.state
+
+    def check(self) -> None:
+        """Raise if it lies in a file that has changed. This precedes every use of its arrays."""
+        if self.file is None:
+            return
+        # Reading past the end of a shortened file would end the process.
+        whole = self.file.pages.size() == len(self.file.pages)
+        if not whole or tuple(map(_hash, self.arrays)) != self.hashes[: len(self.arrays)]:
+            raise GradientMailError(
+                f"The spilled file {self.file.path} has changed since it was written. None of it"
+                " reached the model or the run. Check the disk, and join again to download it anew."
+            )
 
     @property
     def theta(self) -> Version:
@@ -63,29 +95,35 @@ class Replica:
 
     def stepped(self, backend: Backend, update: Payload, step: OuterStep | None) -> Self:
         """The next version. Without a ``step``, the update holds its weights."""
+        self.check()
         layout = self.layout
         kernels = kernels_for(backend)
         optimizer = optimizer_named(step.optimizer, step.lr, step.momentum) if step else None
         slots = optimizer.slots if optimizer else 0
         before = [self.weights, *self.state[:slots]]
         after = [layout.empty() for _ in range(1 + slots)]
-        hashes = [xxhash.xxh3_128() for _ in after]
+        hashers = [xxhash.xxh3_128() for _ in after]
 
         def replay(segment: Segment) -> None:
             old, new = ([array[segment.span] for array in side] for side in (before, after))
             kernels.replay(update.encoded(segment), optimizer, old, new)
 
         def hash_while_cached(segment: Segment) -> None:
-            for hasher, array in zip(hashes, after, strict=True):
+            for hasher, array in zip(hashers, after, strict=True):
                 hasher.update(raw_bytes(array[segment.span]))
 
         spread(replay, layout.segments, threads_for(backend, layout.size), then=hash_while_cached)
         unused = self.state[slots:]
-        hashes += [xxhash.xxh3_128(raw_bytes(array)) for array in unused]
+        hashes = (
+            *(hasher.digest() for hasher in hashers),
+            *self.hashes[1 + slots : 1 + len(self.state)],
+        )
         buffers = {**self.buffers, **update.buffers()}
         digest = _digest(layout, hashes, buffers)
         weights, *state = after
-        return type(self)(layout, self.version + 1, weights, (*state, *unused), buffers, digest)
+        return type(self)(
+            layout, self.version + 1, weights, (*state, *unused), buffers, digest, hashes
+        )
 
     def tensors(self) -> dict[str, TensorBytes]:
         """Copies of the weights and buffers, by the names in ``Manifest.plan``."""
@@ -98,6 +136,7 @@ class Replica:
 
     def keyframe(self) -> list[Part]:
         """The parts of this version's keyframe, as views."""
+        self.check()
         parts = []
         for span in _part_spans(self.layout):
             arrays = {"weights": self.weights[span]}
@@ -145,9 +184,13 @@ class KeyframeReader:
         raise CorruptObjectError(keys.part(self._theta.key, 0), "does not match its digest")
 
 
-def _digest(layout: Layout, hashes: Sequence[xxhash.xxh3_128], buffers: Buffers) -> str:
+def _hash(array: Floats) -> bytes:
+    return xxhash.xxh3_128_digest(raw_bytes(array))
+
+
+def _digest(layout: Layout, hashes: Sequence[bytes], buffers: Buffers) -> str:
     names = "".join(f"{piece.region}\n{list(piece.shape)}\n" for piece in layout.pieces)
-    digest = xxhash.xxh3_128(names.encode() + b"".join(each.digest() for each in hashes))
+    digest = xxhash.xxh3_128(names.encode() + b"".join(hashes))
     for name, spec in layout.buffers.items():
         if buffers[name].shape != spec.shape:
             digest.update(f"{name}\n{list(buffers[name].shape)}\n".encode())

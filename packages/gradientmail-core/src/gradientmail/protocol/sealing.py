@@ -82,13 +82,12 @@ class Slot(msgspec.Struct, forbid_unknown_fields=True):
 
 def pack(key: str, part: Part) -> bytes:
     """A valid safetensors file. Its one metadata entry is the checksum and then the note."""
-    return b"".join(chunks(key, part))
+    return b"".join(chunks(Part(part.arrays, _checksum(key, part) + part.note)))
 
 
-def chunks(key: str, part: Part) -> list[bytes | memoryview]:
-    """The bytes of ``pack``, in stretches of which the arrays' are views."""
-    # The library's writer would copy every array three times.
-    header: dict[str, object] = {"__metadata__": {"gradientmail": _checksum(key, part) + part.note}}
+def chunks(part: Part) -> list[bytes | memoryview]:
+    """A safetensors file in stretches. The library's writer would copy every array three times."""
+    header: dict[str, object] = {"__metadata__": {"gradientmail": part.note}}
     # The widest first, so that each array is aligned.
     names = sorted(part.arrays, key=lambda name: (-part.arrays[name].itemsize, name))
     end = 0
@@ -103,7 +102,16 @@ def chunks(key: str, part: Part) -> list[bytes | memoryview]:
 
 
 def unpack(key: str, data: Data) -> Part:
-    """The inverse of ``pack``, checked. The library's reader would copy: these arrays are views."""
+    """The inverse of ``pack``, checked."""
+    found = unchecked(key, data)
+    part = Part(found.arrays, found.note[32:])
+    if _checksum(key, part) != found.note[:32]:
+        raise CorruptObjectError(key, "fails its checksum")
+    return part
+
+
+def unchecked(key: str, data: Data) -> Part:
+    """The inverse of ``chunks``. The library's reader would copy: these arrays are views."""
     view = memoryview(data).cast("B")
     start = header_end(view[:8])
     if start > min(8 + MAX_HEADER_BYTES, len(view)):
@@ -113,10 +121,7 @@ def unpack(key: str, data: Data) -> Part:
     body = view[start:]
     if not fills(entries.values(), len(body)):
         raise CorruptObjectError(key, "is cut short, or its tensors do not fill it")
-    part = Part({name: _view(key, body, entry) for name, entry in entries.items()}, text[32:])
-    if _checksum(key, part) != text[:32]:
-        raise CorruptObjectError(key, "fails its checksum")
-    return part
+    return Part({name: _view(key, body, entry) for name, entry in entries.items()}, text)
 
 
 def header_end(prefix: Data) -> int:

@@ -1,6 +1,6 @@
 """Starting a new run from a round of another."""
 
-import asyncio
+import contextlib
 import dataclasses
 import os
 import secrets
@@ -10,37 +10,29 @@ from dataclasses import dataclass
 from typing import Any
 
 import msgspec
-import numpy as np
-from numpy.typing import NDArray
 
 from gradientmail.algorithms import DiLoCo
 from gradientmail.algorithms.diloco import require_storable, spelled_out
 from gradientmail.algorithms.partitions import divide
 from gradientmail.codecs import codec_named
 from gradientmail.data._carrying import carry_queues
-from gradientmail.errors import ConfigurationError
+from gradientmail.errors import ConfigurationError, GradientMailError
 from gradientmail.inspection._changing.attach import copy_files
+from gradientmail.inspection._changing.recutting import recut
 from gradientmail.inspection._work import Meter, OnProgress, at_round
 from gradientmail.learner.background import run_blocking
-from gradientmail.loading import Assembler, open_patiently, open_run
+from gradientmail.loading import open_patiently, open_run
 from gradientmail.mailbox import Location
 from gradientmail.preflight import storage
-from gradientmail.protocol.checkpoints import replica_at
 from gradientmail.protocol.history import History
-from gradientmail.protocol.layout import Layout, layouts
-from gradientmail.protocol.manifest import Manifest, settings_to_store
+from gradientmail.protocol.manifest import Manifest, part_size_for, settings_to_store
 from gradientmail.protocol.orders import budget_settings, budget_under
 from gradientmail.protocol.patience import PatientMailbox
 from gradientmail.protocol.records import Steering
-from gradientmail.protocol.replica import Replica
 from gradientmail.protocol.run import Run
 from gradientmail.protocol.state import Progress, RunState
 from gradientmail.runtime.join import admission
-from gradientmail.serialization import Floats
 from gradientmail.settings import Retention
-
-# By name: first the weights and the buffers, then each slot of the optimizer's state.
-_Tensors = list[dict[str, NDArray[Any]]]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -104,24 +96,21 @@ def fork(
         new = draft.algorithm
         same_kind = new.outer_optimizer == state.algorithm.outer_optimizer
         slots = new.optimizer().slots if keep_momentum and same_kind and new.momentum > 0 else 0
-        tensors = await _read(run, at, slots, on_progress)
+        digests, kept = await _copy_model(run, at, Run(mailbox, draft), slots, on_progress)
         progress = state.progress if keep_progress else Progress()
         units_done = await carry_queues(run, at, mailbox) if keep_progress else 0
-        kept, meter = len(tensors) > 1, Meter(on_progress, "Uploading", 1)
-        replicas = [await asyncio.to_thread(_replica, one, tensors) for one in layouts(draft)]
         manifest = msgspec.structs.replace(
             draft,
             founder=f"fork of {run.manifest.run} at round {at}",
-            digests=tuple(replica.digest for replica in replicas),
+            digests=digests,
             steps=progress.steps,
             samples=progress.samples,
         )
         await copy_files(run, Run(mailbox, manifest))
-        if (await admission.found(mailbox, manifest, replicas, reference)).run != manifest.run:
+        if (await admission.found(mailbox, manifest, (), reference)).run != manifest.run:
             raise ConfigurationError(
                 f"Another run was founded in {mailbox.url} meanwhile. Fork into an empty location."
             )
-        meter.advance()
         before, after = _settings(standing), _settings(manifest)
         changed = {name: (before[name], now) for name, now in after.items() if before[name] != now}
         return Fork(
@@ -177,6 +166,7 @@ def _draft(manifest: Manifest, changes: Mapping[str, Any]) -> Manifest:
         budget=budget_under(manifest, Steering(settings=dict(changes))),
         retention=dataclasses.replace(manifest.retention, **retention),
         regions=regions,
+        part_size=part_size_for(new.codec),
         preflight=None,
     )
 
@@ -211,34 +201,25 @@ async def _check_target(run: Run, mailbox: PatientMailbox) -> None:
     await admission.probe(mailbox)
 
 
-async def _read(run: Run, round: int, slots: int, on_progress: OnProgress) -> _Tensors:
-    meter, replicas = Meter(on_progress, "Downloading", run.fragments), []
-    for fragment in range(run.fragments):
-        replica = await replica_at(run, fragment, round)
-        replicas.append(dataclasses.replace(replica, state=replica.state[:slots]))
-        meter.advance()
-    assembler = Assembler(run.manifest)
-    tensors = [dict(pair for replica in replicas for pair in assembler.tensors(replica))]
-    for slot in range(max(len(replica.state) for replica in replicas)):
-        tensors.append({})
-        for replica in replicas:
-            # A fragment has no state before its first outer step.
-            stepped = slot < len(replica.state)
-            flat = replica.state[slot] if stepped else np.zeros_like(replica.weights)
-            tensors[-1].update(assembler.trainable(replica.layout, flat))
-    return tensors
-
-
-def _replica(layout: Layout, tensors: _Tensors) -> Replica:
-    """Version 0 of a fragment. Whole tensors leave ``tensors``, to free memory as this goes."""
-
-    def flat(named: dict[str, NDArray[Any]]) -> Floats:
-        values = np.empty(layout.size, np.float32)
-        for region, view in layout.views(values).items():
-            whole = named[region.name] if region.rows else named.pop(region.name)
-            view[:] = whole[region.index].reshape(-1)
-        return values
-
-    weights, *state = map(flat, tensors)
-    buffers = {name: tensors[0][name] for name in layout.buffers}
-    return Replica.of(layout, 0, weights, state, buffers)
+async def _copy_model(
+    source: Run, round: int, target: Run, slots: int, on_progress: OnProgress
+) -> tuple[tuple[str, ...], bool]:
+    """Upload the fork's first keyframes. Returns their digests, and whether they hold any state."""
+    meter = Meter(on_progress, "Copying", target.fragments)
+    digests: list[str] = []
+    uploaded: list[str] = []
+    with_state = False
+    try:
+        async with contextlib.aclosing(recut(source, round, target.layouts, slots)) as replicas:
+            async for replica in replicas:
+                digests.append(replica.digest)
+                with_state |= bool(replica.state)
+                uploaded += replica.layout.keys(replica.theta.key)
+                await target.upload(replica.theta.key, replica.keyframe())
+                del replica
+                meter.advance()
+    except GradientMailError:
+        # The next attempt needs an empty location.
+        await target.mailbox.delete(uploaded)
+        raise
+    return tuple(digests), with_state

@@ -68,6 +68,8 @@ async def propose(
     Args:
         foresee: Takes the version that the record would commit.
     """
+    if replica.file:
+        await asyncio.to_thread(replica.check)
     record = blank.record
     algorithm = state.algorithm
     payload = None

@@ -1,6 +1,7 @@
 """Keeping each fragment's replica at the head of the log."""
 
 import asyncio
+import contextlib
 from collections.abc import Collection
 
 from gradientmail.errors import CorruptObjectError
@@ -8,6 +9,7 @@ from gradientmail.events import DamageFound
 from gradientmail.protocol import keys
 from gradientmail.protocol.replica import Replica
 from gradientmail.protocol.run import Run
+from gradientmail.protocol.spill import Spill
 from gradientmail.rounds.pacing import Pacing
 from gradientmail.rounds.roster import REPAIR_LEASES
 from gradientmail.rounds.timing import Recent
@@ -22,6 +24,8 @@ from gradientmail.runtime.train.corrections import Correction, anchor_of
 from gradientmail.runtime.train.odometer import Odometer
 
 _LEVELLING_SECONDS = 60.0
+# Prepared corrections are in memory, and a trainer that pauses would collect a whole model of them.
+_PREPARED_WITH_SPILL = 2
 
 
 class Replicas:
@@ -64,6 +68,8 @@ class Replicas:
         self._handed_over = False
         self._levelling = False
         self._foreseen: Replica | None = None
+        folder = member.options.spill
+        self._spill = Spill(folder, member.run.manifest.run) if folder else None
 
     def start(self, founding: list[Replica]) -> None:
         """Follow every fragment, from a keyframe or from the founder's own version 0."""
@@ -141,6 +147,8 @@ class Replicas:
         clock = self._member.clock
         began = clock.now()
         held = self.held.get(fragment)
+        if held is None and (spilled := await self._spilled(fragment)):
+            return spilled
         version = -1 if held is None else held.version
         newest = self._run.version_at(fragment, self._log.head)
         try:
@@ -167,6 +175,20 @@ class Replicas:
             damage = error
         raise _OutOfReach(damage)
 
+    async def _spilled(self, fragment: int) -> Replica | None:
+        """The newest version that an earlier process left on this disk, if the log has it."""
+        if (spill := self._spill) is None:
+            return None
+        layout = self._run.layouts[fragment]
+        newest = self._run.version_at(fragment, self._log.head)
+        for theta, path in spill.stored(fragment):
+            with contextlib.suppress(CorruptObjectError):
+                if theta.version > newest or not await self._log.committed(theta):
+                    continue
+                if replica := await asyncio.to_thread(spill.restore, layout, theta, path):
+                    return replica
+        return None
+
     async def _successor(self, held: Replica) -> Replica:
         fragment = held.layout.index
         committed = await self._log.theta(fragment, held.version + 1)
@@ -177,6 +199,8 @@ class Replicas:
 
     async def _adopt(self, replica: Replica) -> None:
         fragment = replica.layout.index
+        if self._spill:
+            replica = await asyncio.to_thread(self._spill.keep, replica)
         base = anchor_of(self.held[fragment]) if self._handed_over else None
         settlement = await self._outbox.settle(base, replica) if base else None
         self.held[fragment] = replica
@@ -194,7 +218,8 @@ class Replicas:
                 correction = Correction(untaken.base, anchor_of(replica), settlement, backend)
             else:
                 correction = Correction(base, anchor_of(replica), settlement, backend)
-                correction = await asyncio.to_thread(correction.prepare, specs)
+                if not self._spill or len(self._handoff.corrected) < _PREPARED_WITH_SPILL:
+                    correction = await asyncio.to_thread(correction.prepare, specs)
             self._handoff.offer_correction(fragment, correction)
         self._tasks.alert()
 

@@ -23,6 +23,7 @@ from gradientmail.protocol.replica import Replica
 from gradientmail.protocol.run import Run, find_manifest
 from gradientmail.protocol.sealing import seal
 from gradientmail.runtime.join import probing
+from gradientmail.protocol.spill import Spill
 from gradientmail.runtime.member import Setup
 from gradientmail.runtime.train.model import Model
 from gradientmail.settings import Retention
@@ -75,12 +76,14 @@ def draft_run(setup: Setup, asked: Auto | DiLoCo, model: Model) -> tuple[Manifes
         part_size=setup.part_size or part_size_for(algorithm.codec),
     )
     replicas = []
+    spill = Spill(setup.options.spill, manifest.run) if setup.options.spill else None
     for layout in layouts(manifest):
         weights = model.read(layout)
         for region, values in layout.views(weights).items():
             if values.size and not all(map(math.isfinite, (np.min(values), np.max(values)))):
                 raise DivergedError(f"{region.name!r} holds NaN or infinity. Initialise it first.")
-        replicas.append(Replica.of(layout, 0, weights, (), model.buffers(layout)))
+        replica = Replica.of(layout, 0, weights, (), model.buffers(layout))
+        replicas.append(spill.keep(replica) if spill else replica)
     digests = tuple(replica.digest for replica in replicas)
     return msgspec.structs.replace(manifest, digests=digests), replicas
 
@@ -91,7 +94,11 @@ async def found(
     replicas: Sequence[Replica],
     reference: Reference | None = None,
 ) -> Manifest:
-    """Upload the first keyframes and then the manifest. Returns that of whichever founder won."""
+    """Upload the first keyframes and then the manifest. Returns that of whichever founder won.
+
+    Args:
+        replicas: Those whose keyframes are not there yet.
+    """
     if reference is not None:
         manifest = await storage.upload(mailbox, manifest, reference)
     run = Run(mailbox, manifest)
@@ -102,13 +109,10 @@ async def found(
     winner = read_manifest(stored, mailbox.url)
     if reference is not None and winner.run != manifest.run:
         await storage.discard(mailbox, manifest)
+    pairs = zip(run.layouts, manifest.digests, strict=True)
+    lost = [(layout, digest) for layout, digest in pairs if digest not in winner.digests]
     await mailbox.delete(
-        [
-            key
-            for replica in replicas
-            if replica.digest not in winner.digests
-            for key in replica.layout.keys(replica.theta.key)
-        ]
+        [key for one, digest in lost for key in one.keys(keys.keyframe(one.index, 0, digest))]
     )
     return winner
 

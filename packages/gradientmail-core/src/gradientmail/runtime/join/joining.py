@@ -14,6 +14,7 @@ from gradientmail.protocol.manifest import Manifest
 from gradientmail.protocol.patience import PatientMailbox, unless_refused
 from gradientmail.protocol.replica import Replica
 from gradientmail.protocol.run import Run, no_run
+from gradientmail.protocol.spill import Spill
 from gradientmail.runtime.host import Host
 from gradientmail.runtime.join import admission, agreement, progress, vetting
 from gradientmail.runtime.join.exactness import exact_backend
@@ -47,6 +48,8 @@ async def join(host: Host, setup: Setup, model: Model | None) -> Node:
             setup.emit(RunStarted(mailbox.url, size, len(founding)))
         else:
             founding = []
+            if setup.options.spill:
+                Spill(setup.options.spill, draft.run).discard()
             await _check(host, setup, model, Run(mailbox, manifest))
     if model is not None and not founding:
         # It only serves exports, and a contributor's key may not write it.

@@ -36,6 +36,7 @@ def encode(
     values = draft.weights
     if draft.complete:
         draft.complete()
+    draft.anchor.check()
     codec = codec_named(codec_name)
     if absolute:
         codec = codec_named("fp32")

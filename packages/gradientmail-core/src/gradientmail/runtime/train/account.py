@@ -119,5 +119,6 @@ class Account:
 
 def overwrite(model: Model, replica: Replica) -> None:
     """Copy a version into the model. Arithmetic would miss the exact bytes, and keep a NaN."""
+    replica.check()
     model.adapter.write(replica.layout.views(replica.weights))
     model.assign(replica.buffers)

@@ -76,6 +76,8 @@ class Correction:
         """What to add to ``keep`` times the local weights. None if they stay as they are."""
         if self.prepared is not None:
             return self.prepared
+        self.base.check()
+        self.target.check()
         old, new = self.base.weights, self.target.weights
         if self.keep != 1:
             return new * np.float32(1 - self.keep) if self.keep else new
