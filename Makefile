@@ -4,6 +4,7 @@ PYTHON ?= python3
 VENV ?= .venv
 DEMO_VENV ?= .venv-demo
 WORKERS ?= 2
+DEVICE ?= gpu
 
 BIN := $(VENV)/bin
 TOOLS := .tools
@@ -19,7 +20,7 @@ unexport PYTHONDONTWRITEBYTECODE
 export TEXT
 export PATH := $(PATH):$(CURDIR)/$(TOOLS)/conda/bin:$(CURDIR)/$(TOOLS)/npm/node_modules/.bin
 
-.PHONY: help demo test test-slow lint format lint-workflows soak bench bench-quality venv tools \
+.PHONY: help demo test test-slow lint format lint-workflows soak check-gpu bench bench-quality venv tools \
 	wheels check-packages $(PACKAGE_CHECKS) check-install clean
 
 help:
@@ -50,13 +51,15 @@ lint-workflows: $(TOOLS)/conda/.installed ## Check the GitHub Actions workflow
 soak: venv ## Simulate 5,000 runs with faults
 	$(BIN)/python -m gradientmail.testing.simulation --seeds 5000 $(ARGS)
 
-bench: venv ## Measure speed, traffic and memory (needs MinIO: see tools)
-	$(BIN)/python $(INSTALL) -r benchmarks/requirements.txt
-	$(BIN)/python -m benchmarks $(ARGS)
+check-gpu: venv ## Check the device code on CUDA or MPS, and measure what a session costs a GPT
+	CHECK_DEVICE=$(DEVICE) $(BIN)/python -m pytest tests/devices -m "not slow" $(ARGS)
+	CHECK_DEVICE=$(DEVICE) PYTHONPATH=tests $(BIN)/python -m benchmarks.throughput
 
-bench-quality: venv ## Measure held-out loss
-	$(BIN)/python $(INSTALL) -r benchmarks/requirements.txt
-	$(BIN)/python -m benchmarks.quality $(ARGS)
+bench: .venv-bench/.installed ## Measure speed, traffic and memory (needs MinIO: see tools)
+	.venv-bench/bin/python -m benchmarks $(ARGS)
+
+bench-quality: .venv-bench/.installed ## Measure held-out loss
+	.venv-bench/bin/python -m benchmarks.quality $(ARGS)
 
 check-packages: $(PACKAGE_CHECKS) ## Test each wheel alone, in a clean environment
 
@@ -83,7 +86,7 @@ venv: $(VENV)/.installed ## Make the development environment
 tools: $(TOOLS)/conda/.installed $(TOOLS)/npm/.installed ## Install MinIO, Azurite and actionlint (needs micromamba and npm)
 
 clean: ## Remove environments, tools and builds
-	rm -rf .venv .venv-demo .venv-build .tools dist
+	rm -rf .venv .venv-bench .venv-demo .venv-build .tools dist
 
 define new-venv
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("gradientmail needs Python 3.11 or newer: try make PYTHON=python3.11")'
@@ -100,6 +103,13 @@ $(VENV)/.installed: pyproject.toml $(CONSTRAINTS) $(REQUIREMENTS)
 $(DEMO_VENV)/.installed: pyproject.toml $(CONSTRAINTS)
 	$(new-venv)
 	$(@D)/bin/python $(INSTALL) -e ".[torch,mlx]"
+	@touch $@
+
+# torchft needs an older opentelemetry than wandb does, so the benchmarks have their own.
+.venv-bench/.installed: pyproject.toml $(CONSTRAINTS) benchmarks/requirements.txt
+	$(new-venv)
+	$(@D)/bin/python $(INSTALL) -e ".[torch,mlx,numba]" -r benchmarks/requirements.txt \
+		$(addprefix -r requirements/,models.txt s3.txt test.txt)
 	@touch $@
 
 .venv-build/.installed:

@@ -11,7 +11,7 @@ ROOT = Path(__file__).parents[1]
 
 def provenance() -> dict[str, object]:
     """The commit, the versions and the machine."""
-    wanted = {"numpy", "torch", "mlx", "obstore", "safetensors", "xxhash", "torchft"}
+    wanted = {"numpy", "numba", "torch", "mlx", "obstore", "safetensors", "xxhash", "torchft"}
     versions = {found.name: found.version for found in metadata.distributions()}
     git = subprocess.run(["git", "rev-parse", "HEAD"], cwd=ROOT, capture_output=True, text=True)
     return {

@@ -35,8 +35,9 @@ def measure() -> dict[str, object]:
     with tempfile.TemporaryDirectory() as folder, Minio(Path(folder)) as minio:
         os.environ.update(minio.environment | {"GLOO_SOCKET_IFNAME": "lo"})
         ways = {
-            "gradientmail fp32": (_gradientmail, (minio.new_url(), "fp32")),
-            "gradientmail int8": (_gradientmail, (minio.new_url(), "int8")),
+            "gradientmail fp32": (_gradientmail, (minio.new_url(), "fp32", "numpy")),
+            "gradientmail int8": (_gradientmail, (minio.new_url(), "int8", "numpy")),
+            "gradientmail int8, numba": (_gradientmail, (minio.new_url(), "int8", "numba")),
             "torchft DiLoCo": (
                 _torchft,
                 (f"http://127.0.0.1:{lighthouse.address().rpartition(':')[2]}",),
@@ -78,9 +79,11 @@ def _node(way, rank: int, arguments: tuple) -> tuple[float, float]:
 
 
 @contextmanager
-def _gradientmail(model, optimizer, rank, url, codec) -> Iterator[Callable[[int], None]]:
+def _gradientmail(model, optimizer, rank, url, codec, backend) -> Iterator[Callable[[int], None]]:
     algorithm = gm.DiLoCo(sync_every=SYNC_EVERY, fragments=FRAGMENTS, codec=codec)
-    with gm.Session(model, mailbox=url, algorithm=algorithm, learner_id=str(rank)) as session:
+    with gm.Session(
+        model, mailbox=url, algorithm=algorithm, learner_id=str(rank), backend=backend
+    ) as session:
         session.wait_for(learners=2)
         yield lambda step: session.step()
         # A node that fell behind would look cheap.

@@ -1,5 +1,6 @@
 """Moves values between NumPy arrays on the host and tensors on any device."""
 
+import contextlib
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
@@ -44,7 +45,8 @@ def read(tensor: torch.Tensor, target: Floats) -> Callable[[], object] | None:
     """Copy ``tensor`` into ``target``, or start to and return the function that completes it."""
     host = torch.from_numpy(target).view(tensor.shape)
     if not tensor.is_cuda:
-        host.copy_(tensor)
+        # On MPS, a copy that both moves a slice and converts it can give wrong values.
+        host.copy_(tensor.cpu())
         return None
     # torch's host allocator reuses pinned blocks, once the copies queued on them have run.
     pinned = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True)
@@ -56,6 +58,23 @@ def read(tensor: torch.Tensor, target: Floats) -> Callable[[], object] | None:
         host.copy_(pinned)
 
     return complete
+
+
+def defer(loss: torch.Tensor) -> Callable[[], float]:
+    """Copy a loss now. A CUDA graph overwrites it, and on MPS no other thread may read it."""
+    value = np.full(1, np.nan, np.float32)
+    complete = None
+    # A flush may come after a compiled graph has run again, which makes its outputs unreadable.
+    with contextlib.suppress(RuntimeError):
+        local = loss.to_local() if hasattr(loss, "to_local") else loss
+        complete = read(local.detach().reshape(1), value)
+
+    def result() -> float:
+        if complete:
+            complete()
+        return float(value[0])
+
+    return result
 
 
 def write(tensor: torch.Tensor, flat: Floats, keep: float) -> None:

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Hashable, Mapping, Sequence, Set
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 
@@ -170,6 +170,9 @@ class TorchAdapter(Adapter):
     def write(self, values: Mapping[Region, Floats], keep: float = 0.0) -> None:
         for region, flat in values.items():
             _transfer.write(self._stored(region.name)[region.index], flat, keep)
+
+    def defer(self, loss: Any) -> Callable[[], float]:
+        return _transfer.defer(loss) if isinstance(loss, torch.Tensor) else super().defer(loss)
 
     def identities(self, names: Sequence[str]) -> Set[Hashable]:
         places = self._places

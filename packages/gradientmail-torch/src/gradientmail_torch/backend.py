@@ -9,14 +9,24 @@ from numpy.typing import NDArray
 from gradientmail.backends import Array, Backend, Namespace
 from gradientmail_torch._transfer import as_numpy, as_tensor
 
+# Each transfer waits for the device, so a whole part crosses at once.
+_DEVICE_BLOCK = 1 << 22
+
 
 class TorchBackend(Backend):
-    """Runs merges and codecs on ``device``: by default the accelerator, or else the CPU."""
+    """Runs merges and codecs on ``device``: by default the accelerator, or else the CPU.
+
+    MPS is never the default. A backend works in the background, and a process in which two threads
+    use MPS can abort or hang.
+    """
 
     def __init__(self, device: torch.device | str | None = None) -> None:
         if device is None and torch.accelerator.is_available():
-            device = torch.accelerator.current_accelerator()
+            found = torch.accelerator.current_accelerator()
+            device = found if found and found.type != "mps" else None
         self._device = torch.device(device or "cpu")
+        if self._device.type != "cpu":
+            self.block = _DEVICE_BLOCK
 
     @property
     def xp(self) -> Namespace:

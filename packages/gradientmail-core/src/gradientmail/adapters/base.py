@@ -82,8 +82,12 @@ class Adapter(ABC):
         return {id(self)}
 
     def defer(self, loss: Any) -> Callable[[], float]:
-        """A function that gives ``loss`` as a float on a background thread. This must not wait."""
-        return lambda: float(loss.item() if hasattr(loss, "item") else loss)
+        """A function that gives ``loss`` as a float on a background thread.
+
+        This should not wait for the device. If the loop may overwrite ``loss``, copy it here.
+        """
+        held = loss.copy() if isinstance(loss, np.ndarray) else loss
+        return lambda: float(held.item() if hasattr(held, "item") else held)
 
     def lora_scales(self) -> Mapping[str, float]:
         """By stored name, the factor on each LoRA matrix's output. Nodes must agree on it."""
