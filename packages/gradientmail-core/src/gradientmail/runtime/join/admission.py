@@ -22,8 +22,8 @@ from gradientmail.protocol.records import Claim
 from gradientmail.protocol.replica import Replica
 from gradientmail.protocol.run import Run, find_manifest
 from gradientmail.protocol.sealing import seal
-from gradientmail.runtime.join import probing
 from gradientmail.protocol.spill import Spill
+from gradientmail.runtime.join import probing
 from gradientmail.runtime.member import Setup
 from gradientmail.runtime.train.model import Model
 from gradientmail.settings import Retention
