@@ -1,4 +1,5 @@
 import asyncio
+import gc
 
 import numpy as np
 import pytest
@@ -136,3 +137,20 @@ def test_warm_up_is_not_taken_for_a_fault(mailbox):
             in_parallel(lambda: train(a, cold, by=2e-7), lambda r=rate: train(b, warm, by=r))
 
     assert not any(record.rejected for record in records(mailbox))
+
+
+def test_a_round_leaves_no_arrays_for_the_garbage_collector():
+    """Large arrays are few objects, so they would pile up long before it runs."""
+    arrays = model()
+    with join(arrays, MemoryMailbox(), sync_every=1, overlap_steps=0, codec="int8") as session:
+        gc.collect()
+        gc.set_debug(gc.DEBUG_SAVEALL)
+        try:
+            train(session, arrays, 10)
+            gc.collect()
+            found = {type(one).__name__ for one in gc.garbage}
+        finally:
+            gc.set_debug(0)
+            gc.garbage.clear()
+
+    assert found & {"Part", "Payload", "Replica", "Draft", "Correction"} == set()

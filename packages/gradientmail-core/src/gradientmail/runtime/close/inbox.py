@@ -107,6 +107,9 @@ class Inbox:
         await each(lambda key: self._read(key, sizes[key]), fresh[:room], 16)
 
     async def _read(self, key: keys.DeltaKey, size: int) -> None:
+        # The functions below outlive this call. Through self they would make a reference cycle,
+        # and keep every delta's first part until the next full collection.
+        run = self._run
         layout = self._layout
         name = keys.part(key.stem, 0)
         own = self._deltas.outstanding(layout.index)
@@ -114,7 +117,7 @@ class Inbox:
         async def part(index: int) -> Part:
             if own and own.key == key:
                 return own.payload.parts[index]
-            return await self._run.part(key.stem, layout, index)
+            return await run.part(key.stem, layout, index)
 
         async def reader(index: int) -> PartReader:
             return PartReader(keys.part(key.stem, index), header.codec, await part(index))

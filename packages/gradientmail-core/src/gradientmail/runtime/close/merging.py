@@ -21,6 +21,9 @@ from gradientmail.protocol.records import DeltaHeader
 from gradientmail.protocol.replica import Replica
 from gradientmail.serialization import Floats
 
+# Over all deltas. A round with more deltas than this holds one part of each.
+_PARTS_AT_ONCE = 64
+
 
 @dataclass(frozen=True, eq=False)
 class Contribution:
@@ -86,6 +89,7 @@ class Merger:
         """
         # With two at least, one part is fetched while another is merged.
         width = max(threads_for(self._backend, self._layout.size), 2)
+        width = min(width, max(_PARTS_AT_ONCE // len(self._contributions), 1))
         await each(self._merge_part, range(len(self._layout.parts)), width)
         return self._merged
 
