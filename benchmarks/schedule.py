@@ -40,14 +40,16 @@ def hardware(slow: str | None) -> tuple[float, float, float]:
     return STEP_SECONDS * (4 if slow == "compute" else 1), uplink, 4 * uplink
 
 
-def figures(first: Sample, last: Sample, log: list[gm.RoundRecord]) -> dict[str, float]:
+def figures(
+    first: Sample, last: Sample, log: list[gm.RoundRecord], algorithm: gm.DiLoCo = ALGORITHM
+) -> dict[str, float]:
     """What happened between two samples."""
     rounds = last.rounds - first.rounds
-    cycles, window = rounds / ALGORITHM.fragments, log[first.rounds : last.rounds]
+    cycles, window = rounds / algorithm.fragments, log[first.rounds : last.rounds]
     uploads, requests = (np.array(last.traffic) - np.array(first.traffic)).T
     listed = [[entry.learner for entry in record.participants] for record in window]
     return {
-        "interval_ratio": (last.steps - first.steps) / cycles / ALGORITHM.sync_every,
+        "interval_ratio": (last.steps - first.steps) / cycles / algorithm.sync_every,
         "busiest_upload": float(uploads.max() / PARAMETERS / cycles),
         "busiest_requests": float(requests.max() / rounds),
         "first_node_rounds": statistics.fmean("node-0" in names for names in listed),

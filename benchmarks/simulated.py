@@ -1,10 +1,20 @@
 """The home-link run under the simulator, which reaches sizes that one machine cannot host."""
 
 import asyncio
+import contextlib
+import functools
+import gc
 import logging
+import statistics
+from collections.abc import Iterator
+from unittest import mock
 
 import gradientmail as gm
 from benchmarks import schedule
+from gradientmail.algorithms.auto import choose
+from gradientmail.protocol import keys, run
+from gradientmail.protocol.replica import Replica
+from gradientmail.runtime.close.closer import Closer
 from gradientmail.testing import Faults
 from gradientmail.testing.simulation.learners import Job, Life, Machine
 from gradientmail.testing.simulation.loop import SimulatedLoop
@@ -15,17 +25,56 @@ CYCLES = 6
 
 def measure() -> dict[str, object]:
     """The figures of ``schedule`` for growing runs. Arithmetic takes next to no time here."""
-    logging.disable(logging.WARNING)
-    return {f"{nodes} nodes": simulate(nodes) for nodes in (16, 64, 256)}
+    figures = {f"{nodes} nodes": simulate(nodes) for nodes in (16, 64, 256)}
+    figures["256 nodes, Auto"] = simulate(256, algorithm=chosen_for(256))
+    figures["1024 nodes, Auto"] = simulate(1024, algorithm=chosen_for(1024), cycles=2)
+    return figures
 
 
-def simulate(nodes: int, slow: str | None = None) -> dict[str, float]:
+def chosen_for(nodes: int) -> gm.DiLoCo:
+    """The same settings, but with the fragments that ``Auto`` chooses for so many learners."""
+    named = {name: getattr(schedule.ALGORITHM, name) for name in ("sync_every", "codec", "merge")}
+    return choose(gm.Auto(learners=nodes, outlier_bound=None, **named), schedule.PARAMETERS)
+
+
+def simulate(
+    nodes: int,
+    slow: str | None = None,
+    algorithm: gm.DiLoCo = schedule.ALGORITHM,
+    cycles: int = CYCLES,
+) -> dict[str, float]:
     """One run, of which the first node may be ``slow`` in its compute or its link."""
-    return SimulatedLoop(0).run(_run(nodes, slow))
+    logging.disable(logging.WARNING)
+    # With so many nodes in one process, each garbage collection takes long.
+    gc.set_threshold(200_000, 50, 100)
+    with _sharing():
+        return SimulatedLoop(0).run(_run(nodes, slow, algorithm, cycles))
 
 
-async def _run(nodes: int, slow: str | None) -> dict[str, float]:
-    store, algorithm = WatchedStore(), schedule.ALGORITHM
+@contextlib.contextmanager
+def _sharing() -> Iterator[None]:
+    """All nodes would decode the same records and replay the same updates. One does it for all.
+
+    That takes no simulated time either way, and lets a thousand fit into one process.
+    """
+    read = functools.lru_cache(512)(run.read_record)
+    replay = Replica.stepped
+    replayed: dict[tuple[object, ...], Replica] = {}
+
+    def stepped(replica, backend, update, step) -> Replica:
+        if (key := (replica.theta, update.stem, step)) not in replayed:
+            replayed[key] = replay(replica, backend, update, step)
+        return replayed[key]
+
+    with (
+        mock.patch.object(run, "read_record", lambda key, data: read(key, bytes(data))),
+        mock.patch.object(Replica, "stepped", stepped),
+    ):
+        yield
+
+
+async def _run(nodes: int, slow: str | None, algorithm: gm.DiLoCo, cycles: int) -> dict[str, float]:
+    store = WatchedStore()
     job = Job(
         algorithm=algorithm, width=schedule.PARAMETERS // algorithm.fragments, part_size=1 << 20
     )
@@ -44,9 +93,38 @@ async def _run(nodes: int, slow: str | None) -> dict[str, float]:
     for life in lives:
         life.hung = False
     samples = []
-    for cycles in (schedule.WARM_UP, schedule.WARM_UP + CYCLES):
-        while len(store.log) < cycles * algorithm.fragments:
+    for done in (schedule.WARM_UP, schedule.WARM_UP + cycles):
+        while len(store.log) < done * algorithm.fragments:
             await asyncio.sleep(0.01)
         traffic = [(life.link.uploaded, life.link.requests.total()) for life in lives]
         samples.append(schedule.Sample(len(store.log), lives[-1].steps, traffic))
-    return schedule.figures(*samples, store.log)
+    figures = schedule.figures(*samples, store.log, algorithm)
+    sizes = [entry.size for entry in await store.list("log/")]
+    figures |= {"fragments": algorithm.fragments, "record_bytes": statistics.median(sizes)}
+    return figures | await _take_over(store, figures["closing_seconds"])
+
+
+async def _take_over(store: WatchedStore, usual: float) -> dict[str, float]:
+    """The next closer to begin hangs, while its lease goes on. Times count from that moment."""
+    now = asyncio.get_running_loop().time
+    merge = Closer._merge
+    stuck: list[int] = []
+    began: list[float] = []
+
+    async def hanging_once(closer, blank, *arguments):
+        round = blank.record.round
+        if stuck in ([], [round]):
+            began.append(now())
+        if not stuck:
+            stuck.append(round)
+            await asyncio.Future()
+        return await merge(closer, blank, *arguments)
+
+    with mock.patch.object(Closer, "_merge", hanging_once):
+        while not stuck or len(store.log) <= stuck[0]:
+            await asyncio.sleep(0.01)
+    committed = store.written[keys.record(stuck[0])]
+    return {
+        "takeover_begins_in_closing_times": (began[1] - began[0]) / usual,
+        "takeover_commits_in_closing_times": (committed - began[0]) / usual,
+    }

@@ -153,3 +153,16 @@ def test_the_bound_on_a_wild_newcomer_does_not_wear_off_beside_one_other_learner
 
     scales = [entry.scale for record in records(mailbox)[1:] for entry in record.participants]
     assert scales == pytest.approx([1, 0.02] * 10)
+
+
+@pytest.mark.parametrize(
+    ("learners", "sync_every", "fragments"),
+    [(1, 80, 2), (256, 80, 32), (256, 20, 20), (4000, 80, 64)],
+)
+def test_a_large_fleet_gets_more_fragments_and_a_joiner_need_not_know(
+    tmp_path, learners, sync_every, fragments
+):
+    arrays = {f"layer{index}": np.zeros(4, np.float32) for index in range(70)}
+    for algorithm in gm.Auto(learners=learners, sync_every=sync_every), gm.Auto(learners=100):
+        with gm.Session(arrays, mailbox=tmp_path, algorithm=algorithm) as session:
+            assert session.algorithm.fragments == fragments

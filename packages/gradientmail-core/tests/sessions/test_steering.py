@@ -187,7 +187,7 @@ def test_a_mistyped_id_is_neither_evicted_nor_readmitted(tmp_path):
 def test_a_run_that_older_nodes_may_join_takes_no_orders_but_its_fork_does(tmp_path):
     join(model(), old := tmp_path / "old").close()
     manifest = msgspec.json.decode(contents(old)[keys.MANIFEST], type=gm.protocol.Manifest)
-    assert manifest.settings["requires"] == ["steering", "buffers"]
+    assert manifest.settings["requires"] == ["steering", "buffers", "crowds"]
     plain = msgspec.structs.replace(manifest, settings=manifest.algorithm.to_dict())
     put(old, keys.MANIFEST, seal(keys.MANIFEST, plain)[1])
     with pytest.raises(ConfigurationError, match=r"ignore orders.*fork"):

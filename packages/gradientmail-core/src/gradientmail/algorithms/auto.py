@@ -7,10 +7,13 @@ from typing import Any
 from gradientmail.algorithms.diloco import DiLoCo
 from gradientmail.codecs import codec_named
 from gradientmail.errors import ConfigurationError
-from gradientmail.limits import MAX_FRAGMENTS
+from gradientmail.limits import MAX_FRAGMENTS, MAX_LEARNERS
+from gradientmail.settings import whole
 
 _FEWEST_FRAGMENTS = 2
 _MOST_FRAGMENTS = 64
+# A closer downloads one fragment of every learner, and must be done within a cycle.
+_MODELS_PER_CLOSING = 8
 
 
 class Auto:
@@ -23,27 +26,35 @@ class Auto:
     A founder chooses for its model, and a later release may choose better. A run keeps what it was
     founded with: a joiner takes from the run whatever it did not name.
 
+    Args:
+        learners: About how many the run will have. It matters from a few dozen on, where more
+            fragments spread the work of closing. Only the founder's counts.
+
     Attributes:
         named: The settings that were given.
     """
 
-    def __init__(self, **settings: Any) -> None:
+    def __init__(self, *, learners: int = 1, **settings: Any) -> None:
         known = [field.name for field in dataclasses.fields(DiLoCo)]
         if unknown := sorted(settings.keys() - known):
             raise ConfigurationError(
                 f"There is no setting {unknown[0]!r}. Use one of {', '.join(sorted(known))}."
             )
         self.named = settings
+        self._learners = whole("learners", learners, 1, MAX_LEARNERS)
         choose(self, parameters=1)
 
     def __repr__(self) -> str:
-        return f"Auto({', '.join(f'{name}={value!r}' for name, value in self.named.items())})"
+        return f"Auto({', '.join(f'{name}={value!r}' for name, value in self._given().items())})"
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Auto) and self.named == other.named
+        return isinstance(other, Auto) and self._given() == other._given()
 
     def __hash__(self) -> int:
         return hash(frozenset(self.named))
+
+    def _given(self) -> dict[str, Any]:
+        return {"learners": self._learners, **self.named} if self._learners > 1 else self.named
 
 
 def choose(algorithm: Auto | DiLoCo, parameters: int) -> DiLoCo:
@@ -55,7 +66,7 @@ def choose(algorithm: Auto | DiLoCo, parameters: int) -> DiLoCo:
     chosen = {
         "codec": _codec(asked),
         "merge": "sparse" if codec_named(asked.codec).feedback else "spectral",
-        "fragments": _fragments(asked, parameters),
+        "fragments": _fragments(asked, parameters, algorithm._learners),
         "outlier_bound": 2.0,
     }
     return DiLoCo(**{**chosen, **algorithm.named})
@@ -66,10 +77,16 @@ def _codec(asked: DiLoCo) -> str:
     return "int4" if asked.alignment == "carry" else "int8"
 
 
-def _fragments(asked: DiLoCo, parameters: int) -> int:
+def fragments_for(learners: int) -> int:
+    """The fragments with which a closer downloads at most so many models, up to a limit."""
+    return min(math.ceil(learners / _MODELS_PER_CLOSING), _MOST_FRAGMENTS)
+
+
+def _fragments(asked: DiLoCo, parameters: int, learners: int) -> int:
     """Each fragment costs requests, and a large one costs memory and delays its commit.
 
     The square root of the millions gives 11 fragments at 124M, and 32 at 1B.
     """
-    count = min(max(round(math.sqrt(parameters / 1e6)), _FEWEST_FRAGMENTS), _MOST_FRAGMENTS)
+    by_size = min(round(math.sqrt(parameters / 1e6)), _MOST_FRAGMENTS)
+    count = max(by_size, fragments_for(learners), _FEWEST_FRAGMENTS)
     return max(min(count, asked.sync_every), asked.in_flight or 1)

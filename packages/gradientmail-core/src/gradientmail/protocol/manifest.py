@@ -26,7 +26,9 @@ REQUIRES = "requires"
 STEERING = "steering"
 # Large buffers travel in parts of their own, and a buffer may change its shape.
 BUFFERS = "buffers"
-FEATURES = frozenset({STEERING, BUFFERS})
+# The records of a large fleet are compressed.
+CROWDS = "crowds"
+FEATURES = frozenset({STEERING, BUFFERS, CROWDS})
 
 
 class Manifest(Document, frozen=True, kw_only=True):
@@ -94,7 +96,7 @@ def part_size_for(codec: str) -> int:
 
 def settings_to_store(algorithm: DiLoCo) -> dict[str, Any]:
     """The settings in a new run's manifest."""
-    return {**algorithm.to_dict(), REQUIRES: [STEERING, BUFFERS]}
+    return {**algorithm.to_dict(), REQUIRES: [STEERING, BUFFERS, CROWDS]}
 
 
 def stored_algorithm(stored: Mapping[str, Any]) -> DiLoCo:

@@ -12,8 +12,9 @@ from gradientmail.mailbox import Data
 from gradientmail.protocol import keys
 from gradientmail.protocol.buffers import BufferIndex
 from gradientmail.protocol.concurrency import each
+from gradientmail.protocol.crowds import read_record, sealed_record
 from gradientmail.protocol.layout import Layout, layouts
-from gradientmail.protocol.manifest import Manifest, read_manifest, steerable
+from gradientmail.protocol.manifest import CROWDS, REQUIRES, Manifest, read_manifest, steerable
 from gradientmail.protocol.patience import PatientMailbox
 from gradientmail.protocol.payload import Payload
 from gradientmail.protocol.records import Lease, RoundRecord, StoredRecord, Update, Version
@@ -100,7 +101,7 @@ class Run:
     async def commit(self, record: RoundRecord) -> tuple[StoredRecord, bool]:
         """Try to create a record. Returns the round's record, and whether it is this one."""
         key = keys.record(record.round)
-        data = seal(key, record)[1]
+        data = sealed_record(key, record, CROWDS in self.manifest.settings.get(REQUIRES, ()))
         # A record stays for ever, so one that readers would refuse must not be written.
         self._checked(record.round, data)
         stored = self._checked(record.round, await self.mailbox.decide(key, data, MAX_RECORD_BYTES))
@@ -220,7 +221,7 @@ class Run:
 
     def _checked(self, round: int, data: Data) -> StoredRecord:
         key, fragment = keys.record(round), round % self.fragments
-        record = unseal(key, data, RoundRecord)
+        record = read_record(key, data)
         place = (round, fragment, self.version_at(fragment, round))
         if (record.round, record.fragment, record.version) != place:
             raise CorruptObjectError(key, "describes another round")

@@ -132,7 +132,22 @@ def patience(latency: float, grace: float, upload: float, learners: int) -> floa
 
     ``latency`` is what rounds have been taking. Before any has closed, ``upload`` hints at it.
     """
-    return max(_SHORTEST_PATIENCE, grace + max(2 * latency, upload * (2 + learners / 2)))
+    if not latency:
+        return max(_SHORTEST_PATIENCE, grace + upload * (2 + learners / 2))
+    # A round that lacks one learner takes its grace on top of the usual.
+    return max(_SHORTEST_PATIENCE, 2 * latency, grace + 1.5 * latency)
+
+
+def overdue_in(patience: float, open_for: float, next_for: float) -> float:
+    """The seconds until a round's closer has had its ``patience``, or minus those since.
+
+    It can merge while the round before is open, and needs only some of its time after that.
+
+    Args:
+        open_for: Seconds since the round opened.
+        next_for: Seconds since the round before it was decided.
+    """
+    return max(patience - open_for, max(patience / 2, _SHORTEST_PATIENCE) - next_for)
 
 
 @dataclass(frozen=True)

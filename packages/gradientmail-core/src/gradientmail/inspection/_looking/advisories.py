@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import pairwise
 from typing import Any
 
+from gradientmail.algorithms.auto import fragments_for
 from gradientmail.display import counted, duration, percent
 from gradientmail.errors import MissingPluginError
 from gradientmail.events import OutlierFound
@@ -67,6 +68,11 @@ def about_the_run(
             f"Fragments are committed every {interval:,.0f} steps, not every {sync_every:,}: rounds"
             " take longer than the steps between them. Raise sync_every, or use a smaller codec."
         )
+        if (needed := fragments_for(len(training))) > run.fragments:
+            yield (
+                f"With {len(training):,} learners, each closer has too much to download. Use more"
+                f" fragments: `gradientmail fork URL NEW_URL --set fragments={needed}`."
+            )
     yield from _outliers(records)
     for record in records:
         if record.reset_to is not None:

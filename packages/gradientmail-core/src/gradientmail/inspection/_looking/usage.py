@@ -13,7 +13,7 @@ from gradientmail.settings import Options, Retention
 DAY = 86_400
 # As the simulator counts them for one round: a node's looks for the marker and the record, the
 # markers that nodes try to create, and a closer's listings while leases do not rest.
-_POLLS = 5
+_POLLS = 4.3
 _MARKERS = 1.2
 _BUSY_LISTINGS = 3.5
 # For each keyframe, the listings of its sweep.

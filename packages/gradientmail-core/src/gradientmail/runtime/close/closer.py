@@ -171,9 +171,11 @@ class Closer:
         ahead = 0 if gone or named is None else 1
         # Nobody is late with a round while the one before it is open.
         waited = 0.0
-        if self._log.head == round - 1:
-            waited = self._clock.now() - max(opening.at, self._log.advanced_at)
         patience = self._pacing.patience()
+        if self._log.head == round - 1:
+            now = self._clock.now()
+            left = closing.overdue_in(patience, now - opening.at, now - self._log.advanced_at)
+            waited = patience - left
         if ahead and waited < patience:
             return patience - waited
         others = closing.rank(round, roster, self._pacing.standings, besides=named)

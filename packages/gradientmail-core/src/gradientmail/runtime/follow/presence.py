@@ -18,6 +18,7 @@ from gradientmail.runtime.tasks import Tasks
 # What a first step may need to show in its learner's lease, and a renewal to come or fail to.
 _ANNOUNCING_SECONDS = 0.5
 _ROLL_CALL_SECONDS = 4.0
+_LEASES_PER_LISTING = 64
 
 _parse_lease = functools.lru_cache(maxsize=4096)(keys.LeaseKey.parse)
 
@@ -199,7 +200,8 @@ class Presence:
             elif self.roster.unanswered():
                 ticks = 1
             elif self._log.head > head:
-                ticks = 2
+                # Listings grow with the fleet. While commits come, nobody waits for one.
+                ticks = 2 * max(len(self.roster.members) // _LEASES_PER_LISTING, 1)
             elif self._openings.opened > head:
                 ticks = 1
             else:

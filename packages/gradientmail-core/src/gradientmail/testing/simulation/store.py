@@ -8,9 +8,9 @@ import xxhash
 from gradientmail.mailbox import Data
 from gradientmail.mailbox.memory import MemoryMailbox
 from gradientmail.protocol import keys
+from gradientmail.protocol.crowds import read_record
 from gradientmail.protocol.manifest import Manifest, read_manifest
 from gradientmail.protocol.records import RoundRecord
-from gradientmail.protocol.sealing import unseal
 
 
 class WatchedStore(MemoryMailbox):
@@ -100,7 +100,7 @@ class WatchedStore(MemoryMailbox):
         elif key == keys.MANIFEST:
             self.manifest = read_manifest(data, self.url)
         elif key.startswith("log/"):
-            record = unseal(key, data, RoundRecord)
+            record = read_record(key, data)
             if record.round == len(self.log):
                 self.log.append(record)
             elif record.round > len(self.log):
