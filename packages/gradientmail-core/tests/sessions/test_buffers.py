@@ -12,11 +12,13 @@ from gradientmail.errors import ConfigurationError, CorruptObjectError, Diverged
 from gradientmail.protocol import keys
 from gradientmail.protocol.buffers import BufferReader, with_buffers
 from gradientmail.protocol.layout import MAX_RESHAPED_BYTES, layouts
-from gradientmail.protocol.manifest import PART_SIZE, read_manifest
+from gradientmail.protocol.manifest import part_size_for, read_manifest
 from gradientmail.protocol.sealing import Part, seal
 from support.runs import contents, in_parallel, join, records
 
 EACH_STEP = {"sync_every": 1, "overlap_steps": 0}
+
+PART_SIZE = part_size_for("fp32")
 
 
 def holding(**buffers):

@@ -47,7 +47,7 @@ def doctor(
             parameters=None if parameters is None else _count(parameters),
             step_seconds=step_seconds,
             learners=learners,
-            algorithm=Auto(**named) if named else None,
+            algorithm=Auto(learners=learners, **named) if named else None,
             prices=dict(map(_price, price or ())),
             on_progress=bar,
         )

@@ -90,7 +90,7 @@ def doctor(
         return Diagnosis(checks=checks, link=link, plans=found)
     if link and asked_for_plans:
         found = plans(link, parameters, step_seconds, learners)
-    settings = _settings_to_bill(algorithm, run, found, parameters)
+    settings = _settings_to_bill(algorithm, run, found, parameters, learners)
     estimate = bill(settings, parameters, step_seconds, learners, examination.store, overrides)
     return Diagnosis(checks=checks, link=link, plans=found, bill=estimate)
 
@@ -108,7 +108,11 @@ def _step_seconds(run: Status) -> float | None:
 
 
 def _settings_to_bill(
-    asked: Auto | DiLoCo | None, run: Status | None, found: tuple[Plan, ...], parameters: int
+    asked: Auto | DiLoCo | None,
+    run: Status | None,
+    found: tuple[Plan, ...],
+    parameters: int,
+    learners: int,
 ) -> DiLoCo:
     if isinstance(asked, DiLoCo):
         return asked
@@ -121,7 +125,7 @@ def _settings_to_bill(
     if "codec" in named:
         fitting = [plan for plan in found if plan.codec == DiLoCo(codec=named["codec"]).codec]
     known = {"sync_every": fitting[0].sync_every, "codec": fitting[0].codec} if fitting else {}
-    return choose(Auto(**(known | named)), parameters)
+    return choose(Auto(learners=learners, **(known | named)), parameters)
 
 
 def _plugins() -> Iterator[Check]:

@@ -53,7 +53,9 @@ def plans(link: Link, parameters: int, step_seconds: float, learners: int) -> tu
             best = codec
 
     def plan(codec: str) -> Plan:
-        algorithm = choose(Auto(codec=codec, sync_every=intervals[codec]), parameters)
+        algorithm = choose(
+            Auto(learners=learners, codec=codec, sync_every=intervals[codec]), parameters
+        )
         used = usage(algorithm, parameters, step_seconds, learners)
         return Plan(
             codec=codec,
