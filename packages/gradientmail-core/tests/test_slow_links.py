@@ -92,12 +92,17 @@ async def test_a_store_that_never_answers_still_meets_a_deadline():
 
 
 @pytest.mark.parametrize(
-    ("uplink", "slowed_to", "codecs"),
-    [(1e7, 1e7, {"fp32"}), (60_000, 60_000, {"int8"}), (1e7, 100_000, {"fp32", "int8"})],
-    ids=["fast", "slow", "suddenly slow"],
+    ("codec", "uplink", "slowed_to", "codecs"),
+    [
+        ("int4", 1e7, 1e7, {"fp32"}),
+        ("int4", 30_000, 30_000, {"int4"}),
+        ("fp32", 40_000, 40_000, {"int8"}),
+        ("int8", 1e7, 100_000, {"fp32", "int8"}),
+    ],
+    ids=["fast", "slow", "too slow for its codec", "suddenly slow"],
 )
 def test_a_lone_learner_in_a_hurry_sends_exact_weights_only_if_they_fit(
-    monkeypatch, uplink, slowed_to, codecs
+    monkeypatch, codec, uplink, slowed_to, codecs
 ):
     async def leave_in_a_hurry(trainer, timeout, leave=leaving.leave):
         leaving.hurry(trainer)
@@ -107,7 +112,7 @@ def test_a_lone_learner_in_a_hurry_sends_exact_weights_only_if_they_fit(
 
     @simulated
     async def story():
-        world = large_world(codec="int8")
+        world = large_world(codec=codec)
         life = await joined(world.start("lone", step=1, uplink=uplink))
         life.link.faults = Faults(latency=0.03, uplink=slowed_to)
         await asyncio.sleep(3)
@@ -116,7 +121,9 @@ def test_a_lone_learner_in_a_hurry_sends_exact_weights_only_if_they_fit(
 
         assert life.closed
         assert {record.update.codec for record in world.store.log} == codecs
-        assert life.link.uploaded - before < 1.02 * sum(r.update.size for r in world.store.log)
+        # Besides the updates, only records, markers and leases go up.
+        updates = sum(record.update.size for record in world.store.log)
+        assert life.link.uploaded - before < updates + 16_000
 
     story()
 

@@ -95,7 +95,7 @@ class Link:
         """The bytes of all bulk transfers that have finished."""
         return self.up.moved + self.down.moved
 
-    def upload_seconds(self, size: int) -> float:
+    def upload_seconds(self, size: float) -> float:
         """About how long so many bytes would take to go up. Zero if nothing hints at it."""
         if self.up.rate:
             return size / self.up.rate

@@ -85,7 +85,7 @@ class Node:
         Keyframes and sweeps then finish first.
         """
         await self.lease.stop(tidy)
-        self._keeper.finish()
+        self._keeper.finish(self.member.options.signal_timeout / 2)
         await self.tasks.until(
             lambda: not tidy or self.tasks.error or (self._keeper.idle and self.closer.idle)
         )

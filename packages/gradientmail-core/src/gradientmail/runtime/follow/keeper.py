@@ -54,8 +54,18 @@ class Keeper:
         self._tasks.spawn(self._write_keyframes())
         self._tasks.spawn(self._repair())
 
-    def finish(self) -> None:
-        """Note that the node's work is committed, so keyframes may have the time that is left."""
+    def finish(self, seconds_in_a_hurry: float) -> None:
+        """Note that the node's work is committed, so keyframes may have the link.
+
+        In a hurry, they are skipped unless they take less than so many seconds.
+        """
+        values = sum(self._run.layouts[fragment].size for fragment in self._queue)
+        size = keeping.keyframe_bytes(self._log.algorithm, values)
+        if (
+            self._presence.hurried
+            and self._run.mailbox.link.upload_seconds(size) > seconds_in_a_hurry
+        ):
+            self._queue.clear()
         self._flushed = True
         self._tasks.notify()
 

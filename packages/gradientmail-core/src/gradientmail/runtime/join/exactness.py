@@ -8,6 +8,7 @@ from gradientmail.algorithms import DiLoCo
 from gradientmail.backends import Backend, NumpyBackend
 from gradientmail.codecs import Codec, codec_named
 from gradientmail.kernels import Encoded, kernels_for
+from gradientmail.runtime.send.farewell import LAST_RESORT
 
 _SIZE = 8192
 _STEPS = 20
@@ -28,7 +29,7 @@ def reproduces_numpy(backend: Backend, algorithm: DiLoCo) -> bool:
     if type(backend) is NumpyBackend:
         return True
     codec = codec_named(algorithm.codec)
-    names = filter(None, (codec.name, codec.update_codec, codec.parting_codec))
+    names = filter(None, (codec.name, codec.update_codec, codec.parting_codec, LAST_RESORT))
     return all(
         _replay(backend, algorithm, each) == _replay(NumpyBackend(), algorithm, each)
         for each in map(codec_named, names)

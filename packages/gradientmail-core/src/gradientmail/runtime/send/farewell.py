@@ -1,20 +1,23 @@
-"""Whether a lone leaver has the time to send its weights exactly."""
+"""How exactly a lone leaver has the time to send its last work."""
 
 import math
 
+from gradientmail.codecs import codec_named
 from gradientmail.runtime.member import Member
 
+# What a run in a float codec falls back on. Losing the rounding beats losing whole fragments.
+LAST_RESORT = "int8"
 # The rest is for the requests around the uploads, and for a link that slows down.
 _SHARE_OF_THE_TIME = 0.5
 
 
 class Farewell:
-    """Exact weights take four bytes each. A delta in the run's codec loses only its rounding."""
+    """Judges by all the fragments whose last work has not been committed yet."""
 
     def __init__(self, member: Member) -> None:
         self._clock = member.clock
         self._link = member.run.mailbox.link
-        self._unsent = {layout.index: 4 * layout.size for layout in member.run.layouts}
+        self._unsent = {layout.index: layout.size for layout in member.run.layouts}
         self._deadline = math.inf
 
     def leave_within(self, seconds: float) -> None:
@@ -25,8 +28,14 @@ class Farewell:
         """Note that a fragment's last work is committed."""
         self._unsent.pop(fragment, None)
 
-    def affords_weights(self, codec: str) -> bool:
-        """Whether all fragments that have not arrived would do so in time as weights."""
-        size = sum(self._unsent.values())
+    def affords(self, codec: str) -> bool:
+        """Whether the rest would arrive in time in this codec. Exact weights are ``fp32``."""
+        size = sum(self._unsent.values()) * codec_named(codec).bits / 8
         seconds = _SHARE_OF_THE_TIME * (self._deadline - self._clock.now())
-        return codec == "fp32" or self._link.upload_seconds(size) <= seconds
+        return self._link.upload_seconds(size) <= max(seconds, 0.0)
+
+    def codec(self, runs: str) -> str:
+        """The codec for a delta, given the run's."""
+        if self.affords(runs) or codec_named(runs).bits <= codec_named(LAST_RESORT).bits:
+            return runs
+        return LAST_RESORT

@@ -143,15 +143,16 @@ class Outbox:
         round = run.next_round(fragment, self._log.head)
         # Subtracting and adding back does not give the same bytes, so a lone leaver sends weights.
         # They mean nothing against another version, so they expire with this round.
-        absolute = draft.parting and cohort == 1
-        absolute &= round == run.round_of(fragment, draft.basis + 1)
-        absolute = absolute and self._farewell.affords_weights(self._log.algorithm.codec)
+        alone = draft.parting and cohort == 1
+        absolute = alone and round == run.round_of(fragment, draft.basis + 1)
+        absolute = absolute and self._farewell.affords("fp32")
+        codec = self._log.algorithm.codec
         header, payload, work = await asyncio.to_thread(
             encode,
             member,
             draft,
             self._residuals[fragment],
-            codec_name=self._log.algorithm.codec,
+            codec_name=self._farewell.codec(codec) if alone else codec,
             cohort=cohort,
             absolute=absolute,
             pace=self._pacing.pace,
