@@ -96,6 +96,11 @@ def test_a_session_that_has_ended_holds_no_arrays(tmp_path, monkeypatch, caplog,
         mappings.add(pages := map_pages(length))
         return pages
 
+    def held():
+        return tracemalloc.get_traced_memory()[0] + sum(map(len, mappings))
+
+    # Whatever a first session imports is not to be counted.
+    join(model(), MemoryMailbox(), codec=codec).close()
     monkeypatch.setattr(memory, "_mapped", mapped)
     arrays = model(size=1_000_000)
     gc.disable()
@@ -104,9 +109,10 @@ def test_a_session_that_has_ended_holds_no_arrays(tmp_path, monkeypatch, caplog,
         session = join(arrays, tmp_path, codec=codec, fragments=2, overlap_steps=0)
         train(session, arrays, 5)
         getattr(session, ending)()
-        held = tracemalloc.get_traced_memory()[0] + sum(map(len, mappings))
+        # A write that was abandoned keeps its bytes until it returns.
+        wait_until(lambda: held() < sum(array.size for array in arrays.values()))
     finally:
         tracemalloc.stop()
         gc.enable()
 
-    assert held < sum(array.size for array in arrays.values())
+    assert len(mappings) == 0

@@ -83,7 +83,9 @@ def export(
         raise ConfigurationError(f"shard_size must be a number of bytes, not {shard_size!r}.")
     run = run_blocking(open_run(mailbox))
     target = Path(path).expanduser()
-    refuse_a_runs_place(target)
+    if not target.is_file():
+        # A file is refused by whichever writer it meets.
+        refuse_a_runs_place(target)
     folder = folder or os.fspath(path).endswith(("/", os.sep)) or target.is_dir()
     checkpoint = None if base is None else Path(base).expanduser()
     choice = run_blocking(choose(run, format, folder, has_base=base is not None))
