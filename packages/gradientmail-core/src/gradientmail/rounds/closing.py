@@ -2,6 +2,7 @@
 
 import math
 import statistics
+from collections import Counter
 from collections.abc import Iterable, Set
 from dataclasses import dataclass, field
 
@@ -95,11 +96,20 @@ def _median(values: Iterable[float]) -> float:
     return statistics.median_low([value for value in values if value] or [0.0])
 
 
-def rank(round: int, roster: Roster, standings: Standings, besides: str | None = None) -> list[str]:
+def rank(
+    round: int,
+    roster: Roster,
+    standings: Standings,
+    besides: str | None = None,
+    busy: Iterable[str | None] = (),
+) -> list[str]:
     """The candidates for closer, best first. Equals take turns from round to round.
 
     With ``besides``, they are that closer's stand-ins, in an order on which nodes agree whether or
     not they know that it has died.
+
+    ``busy`` are the closers of the open rounds. Among equals they go last, as two rounds would
+    share one downlink, and the later would hold up the log.
     """
 
     def tier(name: str) -> int:
@@ -112,7 +122,12 @@ def rank(round: int, roster: Roster, standings: Standings, besides: str | None =
     for name in sorted(name for name, lease in roster.members.items() if lease.closes):
         if name != besides:
             tiers[tier(name)].append(name)
-    return [names[(round + turn) % len(names)] for names in tiers for turn in range(len(names))]
+    load = Counter(busy)
+    ranking = []
+    for names in filter(None, tiers):
+        first = round % len(names)
+        ranking += sorted(names[first:] + names[:first], key=load.__getitem__)
+    return ranking
 
 
 def grace(gap: float, fragments: int, lag: float) -> float:

@@ -57,6 +57,11 @@ class Openings:
         self._tasks.spawn(self._watch_markers(on_open))
         self._tasks.spawn(self._watch_for_stalls())
 
+    @property
+    def closers(self) -> list[str | None]:
+        """Who is named for each open round."""
+        return [opening.marker.closer for opening in self.open.values()]
+
     def request(self, round: int, parting: bool = False) -> None:
         """Open the rounds up to ``round``, unless another node does so first."""
         self._requested = max(self._requested, round)
@@ -110,7 +115,7 @@ class Openings:
         try:
             if not create:
                 return await member.run.note(key, Marker)
-            ranking = closing.rank(round, self._roster, self._pacing.standings)
+            ranking = closing.rank(round, self._roster, self._pacing.standings, busy=self.closers)
             if member.options.closes_rounds and (self._parting or not ranking):
                 ranking = [member.learner]
             closer = ranking[0] if ranking else None
