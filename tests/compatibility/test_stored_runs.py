@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import gradientmail as gm
-from gradientmail import inspection
+from gradientmail import inspection, steering
 
 HERE = Path(__file__).parent
 STORED = runpy.run_path(str(HERE / "stored_runs.py"))
@@ -39,3 +39,26 @@ def test_a_run_with_buffers_in_parts_and_in_new_shapes_opens_verifies_and_contin
 
     assert (model["table"][-100], len(model["bank"]), model["left"]) == (8, 8, 1)
     assert inspection.verify(run).problems == ()
+
+
+def test_a_stored_job_keeps_its_orders_its_best_round_its_file_and_its_optimizer(tmp_path):
+    pytest.importorskip("torch")
+    job = runpy.run_path(str(HERE / "stored_job.py"))
+    run = shutil.copytree(HERE / "format-1-job", tmp_path / "run")
+    model, optimizer = job["learner"]()
+    assert inspection.verify(run).problems == ()
+    assert inspection.status(run).finished == "stopped"
+    gm.load(model, run, round="best")
+    # Two steps of 0.125, and half as much again from Nesterov's momentum.
+    assert model.bias.tolist() == pytest.approx([-0.375] * 3)
+    inspection.export(run, tmp_path / "out", folder=True)
+    assert (tmp_path / "out" / "notes.txt").read_text() == "attached"
+    with pytest.raises(gm.errors.EvictedError):
+        gm.Session(model, mailbox=run, learner_id="b")
+
+    steering.resume(run)
+    with gm.Session(model, mailbox=run, learner_id="a", optimizer=optimizer) as session:
+        assert (session.algorithm.codec, optimizer.state[model.bias]["step"]) == ("int4", 4)
+        job["train"](session, model, optimizer, 4)
+
+    assert session.finished and inspection.verify(run).problems == ()
