@@ -22,7 +22,7 @@ def test_control_characters_from_the_mailbox_never_reach_the_terminal(cli, run, 
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
-        (("fork", "new", "--set", "codec"), "--set takes NAME=VALUE"),
+        (("fork", "new", "--set", "codec"), "A setting is NAME=VALUE"),
         (("fork", "new", "--set", "codec=zip"), "the codec 'zip'"),
         (("fork", "new", "--set", "merge=[1]"), "merge must be"),
         (("export", "out", "--round", "-2"), "round must be a whole number"),

@@ -56,7 +56,7 @@ def test_a_replacement_after_sigterm_has_the_very_same_moments(start, moto_url, 
     pytest.importorskip(framework)
     first = start(__file__, framework, moto_url)
     model, optimizer, _, moments = LEARNERS[framework]()
-    wait_until(lambda: "training" in first.output or first.popen.poll() is not None, 200)
+    wait_until(lambda: "training\n" in first.output or first.popen.poll() is not None, 200)
     first.popen.terminate()
     last_words = json.loads(first.finish(143).splitlines()[-1])
     assert moments() != last_words

@@ -65,7 +65,11 @@ def test_a_backend_follows_the_standard_on_a_worker_thread(backend, call):
     np.testing.assert_array_equal(found.result(), expected, strict=True)
 
 
-@pytest.mark.parametrize("dtype", DTYPES.values(), ids=DTYPES)
+# MLX has no float8. Only buffers and frozen tensors have it, and those never reach a backend.
+CROSSING = {name: dtype for name, dtype in DTYPES.items() if not name.startswith("F8_")}
+
+
+@pytest.mark.parametrize("dtype", CROSSING.values(), ids=CROSSING)
 @pytest.mark.parametrize("index", [np.s_[...], np.s_[::-1, 1::3], np.s_[:0], np.s_[0, 0, ...]])
 def test_arrays_cross_to_a_backend_and_back_unchanged(backend, dtype, index):
     array = np.abs(VALUES).astype(dtype)[index]

@@ -129,18 +129,18 @@ def test_a_subclass_that_only_changes_a_default_is_its_parent(tmp_path):
 
 
 class BadWithIntegers(Backend):
-    """NumPy, except that it halves 8-bit codes. So it is exact for fp32, and not for int8."""
+    """NumPy, except that it halves packed codes. So it is exact for an fp32 run, and not for int4."""
 
     xp = np
 
     def from_numpy(self, array):
-        return array // 2 if array.dtype == np.int8 else array
+        return array // 2 if array.dtype == np.uint8 else array
 
     def to_numpy(self, array):
         return np.asarray(array)
 
 
-@pytest.mark.parametrize("codec", ["fp32", "int8"])
+@pytest.mark.parametrize("codec", ["fp32", "int4"])
 def test_a_joiner_checks_its_backend_against_the_settings_of_the_run(tmp_path, caplog, codec):
     with join(founder := model(size=1000), tmp_path, codec=codec, overlap_steps=0) as session:
         train(session, founder, 4)
@@ -148,4 +148,4 @@ def test_a_joiner_checks_its_backend_against_the_settings_of_the_run(tmp_path, c
     gm.Session(joiner := model(size=1000), mailbox=tmp_path, backend=BadWithIntegers()).close()
 
     assert joiner["a"].tolist() == founder["a"].tolist()
-    assert ("does not give NumPy's bytes" in caplog.text) is (codec == "int8")
+    assert ("does not give NumPy's bytes" in caplog.text) is (codec == "int4")

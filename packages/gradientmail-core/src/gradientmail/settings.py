@@ -75,7 +75,7 @@ def share_of(budget: Budget, steps: float, samples: float) -> float:
 
 @dataclass(frozen=True, kw_only=True)
 class Retention:
-    """What a run keeps besides its two newest keyframes a fragment. The founder fixes it.
+    """What a run keeps besides its two newest keyframes per fragment. The founder fixes it.
 
     Attributes:
         seconds: Nothing younger is swept, so that readers and slow nodes find what they expect.

@@ -76,7 +76,7 @@ def test_what_is_not_named_is_the_runs_or_else_as_suggested():
     fresh = inspection.doctor(MemoryMailbox(), algorithm=gm.Auto(codec="int2"), **EXAMPLE)
     (plan,) = [plan for plan in fresh.plans if plan.codec == "int2"]
 
-    assert "3,072 parameters, 0.1 s a step, sync_every=10, codec='int4'" in changed.settings
+    assert "3,072 parameters, 0.1 s per step, sync_every=10, codec='int4'" in changed.settings
     assert f"sync_every={plan.sync_every}, codec='int2', fragments=10" in fresh.bill.settings
 
 

@@ -14,7 +14,7 @@ from gradientmail.errors import ConfigurationError, GradientMailError
 from gradientmail.inspection import Bill, Plan
 
 _MULTIPLES = {"k": 1e3, "m": 1e6, "b": 1e9}
-_COLUMNS = ("codec", "sync_every", "up a day", "down a day", "requests a day")
+_COLUMNS = ("codec", "sync_every", "up per day", "down per day", "requests per day")
 _BILL_COLUMNS = ("store", "requests", "downloads", "storage", "total")
 
 

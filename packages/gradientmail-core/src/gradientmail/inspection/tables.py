@@ -53,8 +53,8 @@ def figures(status: Status) -> dict[str, str]:
         "samples": f"{status.samples:,}",
         "samples/s": _known(status.samples_per_second, _rate),
         "loss": _known(status.loss, "{:.4g}".format),
-        "steps a sync": _known(status.effective_sync_every, "{:,.0f}".format),
-        "time a sync": _known(status.cycle_seconds, duration),
+        "steps per sync": _known(status.effective_sync_every, "{:,.0f}".format),
+        "time per sync": _known(status.cycle_seconds, duration),
         "run time": duration(status.elapsed),
         "stored": stored if status.storage_complete else f"over {stored}",
     }

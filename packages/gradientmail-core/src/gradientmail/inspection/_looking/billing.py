@@ -64,7 +64,7 @@ def bill(
     elsewhere = [_charges(name, prices, used) for name, prices in TABLE.items() if name != store]
     return Bill(
         settings=(
-            f"{learners:,} learners, {parameters:,} parameters, {step_seconds:.3g} s a step,"
+            f"{learners:,} learners, {parameters:,} parameters, {step_seconds:.3g} s per step,"
             f" sync_every={algorithm.sync_every}, codec={algorithm.codec!r},"
             f" fragments={algorithm.fragments}"
         ),
