@@ -66,7 +66,13 @@ class Payload:
 
         def keep(segment: Segment) -> None:
             for field, array in fresh.pop(id(segment)).items():
-                kept = array if np.may_share_memory(array, values) else arena.keep(array)
+                if segment.exact:
+                    # As a view, a small tensor would keep all of ``values`` in memory.
+                    kept = array.copy()
+                elif np.may_share_memory(array, values):
+                    kept = array
+                else:
+                    kept = arena.keep(array)
                 parts[segment.part][f"{segment.label}/{field}"] = kept
 
         spread(encode, layout.segments, threads_for(backend, layout.size), then=keep)
