@@ -35,9 +35,19 @@ _SMALLEST_SCALE = np.float32(SMALLEST_SCALE)
 
 def _compiled(*arguments: Any, **options: Any) -> Callable[[F], F]:
     """With its ``arguments``' types, a loop is compiled now, and once for all kinds of array."""
-    signatures = [arguments] if arguments else None
-    jit = numba.njit(signatures, nogil=True, cache=True, error_model="numpy", **options)
-    return cast(Callable[[F], F], jit)
+    options |= {"nogil": True, "error_model": "numpy"}
+
+    def decorate(function: F) -> F:
+        if not arguments:
+            # A helper is compiled into the loops that call it, and cached with them.
+            return cast(F, numba.njit(**options)(function))
+        try:
+            return cast(F, numba.njit([arguments], cache=True, **options)(function))
+        except Exception:
+            # The cache may be read-only, full or damaged. Any other error comes again.
+            return cast(F, numba.njit([arguments], **options)(function))
+
+    return decorate
 
 
 @_compiled(fastmath={"reassoc"})
