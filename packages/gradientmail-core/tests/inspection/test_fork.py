@@ -1,4 +1,6 @@
 import asyncio
+import resource
+import tempfile
 
 import numpy as np
 import pytest
@@ -120,3 +122,28 @@ def test_a_fork_that_fails_half_way_leaves_its_target_empty():
     with pytest.raises(gm.GradientMailError, match="keyframes/0001"):
         inspection.fork(source, target := MemoryMailbox())
     assert contents(target) == {}
+
+
+def test_a_fork_without_temporary_room_says_where_it_needs_some(monkeypatch, tmp_path):
+    join(weights(), source := MemoryMailbox(), fragments=1).close()
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    target = MemoryMailbox()
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (10_000, limits[1]))
+    try:
+        with pytest.raises(gm.GradientMailError, match=r"File too large.*TMPDIR.*fork again"):
+            inspection.fork(source, target, settings={"fragments": 2})
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+    assert contents(target) == {} and list(tmp_path.iterdir()) == []
+
+
+def test_only_a_fork_into_other_fragments_needs_a_temporary_folder(monkeypatch, tmp_path):
+    join(weights(), source := MemoryMailbox(), fragments=2).close()
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "missing"))
+    inspection.fork(source, target := MemoryMailbox())
+
+    assert model_at(target) == model_at(source)
+    with pytest.raises(gm.GradientMailError, match="TMPDIR"):
+        inspection.fork(source, MemoryMailbox(), settings={"fragments": 4})

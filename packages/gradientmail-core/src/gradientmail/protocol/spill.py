@@ -24,12 +24,18 @@ from gradientmail.serialization import DTYPES
 
 _NAME = re.compile(r"(\d+)\.(\d+)\.([0-9a-f]{32})\.[0-9a-f]{8}\.safetensors")
 _BUFFER = "buffer/"
+_ADVICE = "What is committed is safe. Make room there or choose another folder, and join again."
 
 
 class Spill:
-    """One run's files, in a folder of its own under ``root``. Any thread may call it."""
+    """One run's files, in a folder of its own under ``root``. Any thread may call it.
 
-    def __init__(self, root: str | os.PathLike[str], run: str) -> None:
+    Args:
+        advice: What to tell the user if a file cannot be written.
+    """
+
+    def __init__(self, root: str | os.PathLike[str], run: str, advice: str = _ADVICE) -> None:
+        self._advice = advice
         # A run's id comes from the mailbox, and must not lead out of the folder.
         self._folder = Path(root).expanduser().absolute() / re.sub(r"\W", "_", run)
 
@@ -53,8 +59,7 @@ class Spill:
             _delete(path)
             raise GradientMailError(
                 f"Cannot write {size(part.size)} to the spill folder {self._folder}:"
-                f" {error.strerror}. What is committed is safe. Make room there or choose another"
-                " folder, and join again."
+                f" {error.strerror}. {self._advice}"
             ) from None
         for older, other in self.stored(theta.fragment):
             if older.version < theta.version:

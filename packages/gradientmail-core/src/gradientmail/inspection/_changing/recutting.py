@@ -1,17 +1,24 @@
 """The fragments of a fork, made one at a time from those of its source."""
 
 import asyncio
+import contextlib
 import dataclasses
 import tempfile
 from collections.abc import AsyncGenerator, Sequence
 
 import numpy as np
 
+from gradientmail.errors import GradientMailError
 from gradientmail.protocol.checkpoints import replica_at
 from gradientmail.protocol.layout import Layout, Piece
 from gradientmail.protocol.replica import Replica
 from gradientmail.protocol.run import Run
 from gradientmail.protocol.spill import Spill
+
+_ADVICE = (
+    "A fork into other fragments keeps up to the whole model in temporary files. Set TMPDIR to a"
+    " folder with room for it, and fork again."
+)
 
 
 async def recut(
@@ -22,8 +29,8 @@ async def recut(
     A source fragment that several targets need waits for them in a temporary file.
     """
     needs = [[one.index for one in source.layouts if _meet(one, target)] for target in targets]
-    with tempfile.TemporaryDirectory(prefix="gradientmail-", ignore_cleanup_errors=True) as folder:
-        spill = Spill(folder, source.manifest.run)
+    with contextlib.ExitStack() as stack:
+        spill: Spill | None = None
         waiting: dict[int, Replica] = {}
         for position, target in enumerate(targets):
             assembly = _Assembly(target)
@@ -32,9 +39,20 @@ async def recut(
                 replica = dataclasses.replace(replica, state=replica.state[:slots])
                 await asyncio.to_thread(assembly.take_from, replica)
                 if any(index in later for later in needs[position + 1 :]):
+                    spill = spill or Spill(_temporary_folder(stack), source.manifest.run, _ADVICE)
                     waiting[index] = await asyncio.to_thread(spill.keep, replica)
                 del replica
             yield await asyncio.to_thread(assembly.finish)
+
+
+def _temporary_folder(stack: contextlib.ExitStack) -> str:
+    try:
+        folder = tempfile.TemporaryDirectory(prefix="gradientmail-", ignore_cleanup_errors=True)
+    except OSError as error:
+        raise GradientMailError(
+            f"Cannot make a temporary folder: {error.strerror}. {_ADVICE}"
+        ) from None
+    return stack.enter_context(folder)
 
 
 class _Assembly:
