@@ -1,6 +1,7 @@
 import copy
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -253,3 +254,21 @@ assert plugins.factories("adapters")["torch"](object()) is None
 assert "torch" in plugins.factories("backends") and "torch" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def test_a_copy_from_cuda_that_began_in_inference_mode_completes_outside_it(monkeypatch):
+    """The mode is one thread's, and the background completes the copy."""
+
+    class OnCuda(torch.Tensor):
+        is_cuda = True
+
+    event = SimpleNamespace(synchronize=lambda: None)
+    stream = SimpleNamespace(record_event=lambda: event)
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda device: stream)
+    adapter = TorchAdapter(nn.Linear(1, 1))
+    monkeypatch.setattr(torch, "empty", lambda shape, dtype, **_: torch.zeros(shape, dtype=dtype))
+    loss = torch.tensor(3.0).as_subclass(OnCuda)
+    with torch.inference_mode():
+        deferred = adapter.defer(loss)
+
+    assert deferred() == 3

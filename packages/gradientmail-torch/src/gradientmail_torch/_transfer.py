@@ -43,10 +43,9 @@ def overwrite(tensor: torch.Tensor, array: NDArray[Any]) -> None:
 
 def read(tensor: torch.Tensor, target: Floats) -> Callable[[], object] | None:
     """Copy ``tensor`` into ``target``, or start to and return the function that completes it."""
-    host = torch.from_numpy(target).view(tensor.shape)
     if not tensor.is_cuda:
         # On MPS, a copy that both moves a slice and converts it can give wrong values.
-        host.copy_(tensor.cpu())
+        torch.from_numpy(target).view(tensor.shape).copy_(tensor.cpu())
         return None
     # torch's host allocator reuses pinned blocks, once the copies queued on them have run.
     pinned = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True)
@@ -55,7 +54,8 @@ def read(tensor: torch.Tensor, target: Floats) -> Callable[[], object] | None:
 
     def complete() -> None:
         copied.synchronize()
-        host.copy_(pinned)
+        # Made here: if the caller made it in inference mode, no other thread could write to it.
+        torch.from_numpy(target).view(pinned.shape).copy_(pinned)
 
     return complete
 
