@@ -80,6 +80,12 @@ def test_doctor_tries_the_store_and_suggests_settings(cli, url, step):
     assert contents(url, "probes/") == {}
 
 
+def test_doctor_suggests_for_a_large_fleet_what_it_has_billed(cli, tmp_path):
+    figures = ("--parameters", "1.5M", "--step-seconds", 1000, "--learners", 256)
+    said = cli("doctor", tmp_path, *figures).out
+    assert "Suggested: gm.Auto(learners=256, sync_every=50, " in said
+
+
 @pytest.mark.parametrize(
     "command",
     [

@@ -6,7 +6,7 @@ import msgspec
 import typer
 
 from gradientmail import inspection
-from gradientmail.algorithms.auto import Auto
+from gradientmail.algorithms.auto import Auto, fragments_for
 from gradientmail.cli import terminal
 from gradientmail.cli.terminal import AsJson
 from gradientmail.display import dollars, size
@@ -59,7 +59,7 @@ def doctor(
             verdict = "ok" if check.passed else "FAIL"
             terminal.say(f"{verdict:<6}{check.name:<{width}}  {check.detail}")
         if found.plans:
-            _suggest(found.plans)
+            _suggest(found.plans, learners)
         if found.bill:
             _show(found.bill)
         elif found.ok:
@@ -71,7 +71,7 @@ def doctor(
             raise GradientMailError(f"The check {check.name!r} failed: {check.detail}")
 
 
-def _suggest(plans: tuple[Plan, ...]) -> None:
+def _suggest(plans: tuple[Plan, ...], learners: int) -> None:
     rows = [
         (
             plan.codec,
@@ -85,7 +85,10 @@ def _suggest(plans: tuple[Plan, ...]) -> None:
     best = next(plan for plan in plans if plan.suggested)
     terminal.say("", "What this link carries, with estimates for one learner:")
     terminal.console().print(terminal.table(_COLUMNS, rows))
-    terminal.say("", f'Suggested: gm.Auto(sync_every={best.sync_every}, codec="{best.codec}")')
+    arguments = f'sync_every={best.sync_every}, codec="{best.codec}"'
+    if fragments_for(learners) > 1:
+        arguments = f"learners={learners}, {arguments}"
+    terminal.say("", f"Suggested: gm.Auto({arguments})")
 
 
 def _show(bill: Bill) -> None:
