@@ -1,4 +1,5 @@
 import asyncio
+import re
 import time
 
 import pytest
@@ -112,6 +113,18 @@ def test_rejections_resets_damage_and_a_stretched_interval_are_named():
     assert "'b' had 2 deltas rejected: not finite." in said
     assert "every 50 steps, not every 10" in said
     assert "back to version 2" in said and keys.record(7) in said
+
+
+@pytest.mark.parametrize(("count", "advised"), [(8, []), (24, ["3"]), (64, ["4"])])
+def test_a_large_fleet_is_advised_no_more_fragments_than_its_four_tensors_make(count, advised):
+    names = [f"node-{number}" for number in range(count)]
+    everyone = tuple(entry(name, 50) for name in names)
+    mailbox = scripted(MemoryMailbox(), 10, lambda round: {"participants": everyone})
+    for name in names:
+        lease(mailbox, name, seconds=600)
+
+    said = "\n".join(inspection.status(mailbox).warnings)
+    assert re.findall(r"--set fragments=(\d+)", said) == advised
 
 
 def test_watching_overrules_wrong_wall_clocks():

@@ -6,6 +6,7 @@ from itertools import pairwise
 from typing import Any
 
 from gradientmail.algorithms.auto import fragments_for
+from gradientmail.algorithms.partitions import divide
 from gradientmail.display import counted, duration, percent
 from gradientmail.errors import MissingPluginError
 from gradientmail.events import OutlierFound
@@ -68,7 +69,7 @@ def about_the_run(
             f"Fragments are committed every {interval:,.0f} steps, not every {sync_every:,}: rounds"
             " take longer than the steps between them. Raise sync_every, or use a smaller codec."
         )
-        if (needed := fragments_for(len(training))) > run.fragments:
+        if (needed := _fragments_to_advise(run, len(training))) > run.fragments:
             yield (
                 f"With {len(training):,} learners, each closer has too much to download. Use more"
                 f" fragments: `gradientmail fork URL NEW_URL --set fragments={needed}`."
@@ -119,6 +120,11 @@ def about_a_learner(
             if status.round_share == 0 or (share is not None and share < _STARVED_SHARE):
                 found = f"only {share:.0%} of its steps are" if share else "none of its work is"
                 yield f"{name} is starved: {found} being committed. Check its link and its log."
+
+
+def _fragments_to_advise(run: Run, learners: int) -> int:
+    """What so many learners need, as far as the model can be divided."""
+    return len(divide(run.manifest.tensors, max(fragments_for(learners), 1), "balanced"))
 
 
 def _outliers(records: Sequence[RoundRecord]) -> Iterator[str]:
