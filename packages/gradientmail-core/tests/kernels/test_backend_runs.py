@@ -3,6 +3,7 @@ import pytest
 
 import gradientmail as gm
 from gradientmail.mailbox.memory import MemoryMailbox
+from gradientmail.serialization import DTYPES
 from support.runs import POLL, as_bytes, in_parallel, loaded, records
 
 SHAPE = (349, 201)
@@ -42,3 +43,27 @@ def test_a_node_on_another_backend_shares_a_history_with_numpy(name, codec, merg
     gm.load(models[name], mailbox, round=5)
     assert held[name] == held["numpy"] == as_bytes(models[name])
     assert not any(isinstance(event, gm.events.DamageFound) for event in events)
+
+
+@pytest.mark.parametrize("codec", ["int8", "int4"])
+def test_fused_kernels_on_threads_and_files_commit_what_numpy_does(monkeypatch, tmp_path, codec):
+    pytest.importorskip("numba")
+    monkeypatch.setattr("gradientmail.kernels.threads._VALUES_PER_THREAD", 1000)
+    monkeypatch.setattr("gradientmail.runtime.join.admission.part_size_for", lambda codec: 4096)
+    algorithm = gm.DiLoCo(sync_every=2, fragments=2, overlap_steps=0, codec=codec)
+
+    def digests(cores, **arguments):
+        monkeypatch.setattr("gradientmail.kernels.threads.usable_cores", lambda: cores)
+        mailbox, random = MemoryMailbox(), np.random.default_rng(0)
+        model = {"w": np.zeros(SHAPE, np.float32), "v": np.zeros(SHAPE, DTYPES["BF16"])}
+        model["bias"] = np.zeros(7, np.float32)
+        with gm.Session(
+            model, mailbox=mailbox, algorithm=algorithm, poll_interval=POLL, **arguments
+        ) as session:
+            for _ in range(8):
+                for array in model.values():
+                    array += random.standard_normal(array.shape).astype(array.dtype)
+                session.step()
+        return [record.digest for record in records(mailbox)]
+
+    assert digests(4, backend="numba", options=gm.Options(spill=tmp_path)) == digests(1)

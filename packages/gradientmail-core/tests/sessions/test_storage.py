@@ -8,6 +8,7 @@ import safetensors.numpy
 import gradientmail as gm
 from gradientmail.errors import CorruptObjectError, DivergedError
 from gradientmail.mailbox.memory import MemoryMailbox
+from gradientmail.protocol.replica import Replica
 from gradientmail.testing import FaultyMailbox
 from support.runs import contents, harmed, in_parallel, join, loaded, model, records, train
 
@@ -154,3 +155,17 @@ def test_a_round_leaves_no_arrays_for_the_garbage_collector():
             gc.garbage.clear()
 
     assert found & {"Part", "Payload", "Replica", "Draft", "Correction"} == set()
+
+
+def test_a_closer_makes_each_version_once(monkeypatch):
+    made = []
+    stepped = Replica.stepped
+
+    def counted(replica, *arguments):
+        made.append(replica.version + 1)
+        return stepped(replica, *arguments)
+
+    monkeypatch.setattr(Replica, "stepped", counted)
+    run_for(mailbox := MemoryMailbox(), 6)
+
+    assert made == [record.version for record in records(mailbox) if record.update]
