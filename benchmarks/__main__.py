@@ -21,6 +21,7 @@ PARTS = (
     "bill",
     "rivals",
     "simulated",
+    "thousand",
 )
 RESULTS = ROOT / "docs" / "results"
 

@@ -27,7 +27,6 @@ def measure() -> dict[str, object]:
     """The figures of ``schedule`` for growing runs. Arithmetic takes next to no time here."""
     figures = {f"{nodes} nodes": simulate(nodes) for nodes in (16, 64, 256)}
     figures["256 nodes, Auto"] = simulate(256, algorithm=chosen_for(256))
-    figures["1024 nodes, Auto"] = simulate(1024, algorithm=chosen_for(1024), cycles=2)
     return figures
 
 
@@ -41,6 +40,7 @@ def simulate(
     nodes: int,
     slow: str | None = None,
     algorithm: gm.DiLoCo = schedule.ALGORITHM,
+    warm_up: int = schedule.WARM_UP,
     cycles: int = CYCLES,
 ) -> dict[str, float]:
     """One run, of which the first node may be ``slow`` in its compute or its link."""
@@ -48,7 +48,7 @@ def simulate(
     # With so many nodes in one process, each garbage collection takes long.
     gc.set_threshold(200_000, 50, 100)
     with _sharing():
-        return SimulatedLoop(0).run(_run(nodes, slow, algorithm, cycles))
+        return SimulatedLoop(0).run(_run(nodes, slow, algorithm, warm_up, cycles))
 
 
 @contextlib.contextmanager
@@ -73,7 +73,9 @@ def _sharing() -> Iterator[None]:
         yield
 
 
-async def _run(nodes: int, slow: str | None, algorithm: gm.DiLoCo, cycles: int) -> dict[str, float]:
+async def _run(
+    nodes: int, slow: str | None, algorithm: gm.DiLoCo, warm_up: int, cycles: int
+) -> dict[str, float]:
     store = WatchedStore()
     job = Job(
         algorithm=algorithm, width=schedule.PARAMETERS // algorithm.fragments, part_size=1 << 20
@@ -93,7 +95,7 @@ async def _run(nodes: int, slow: str | None, algorithm: gm.DiLoCo, cycles: int) 
     for life in lives:
         life.hung = False
     samples = []
-    for done in (schedule.WARM_UP, schedule.WARM_UP + cycles):
+    for done in (warm_up, warm_up + cycles):
         while len(store.log) < done * algorithm.fragments:
             await asyncio.sleep(0.01)
         traffic = [(life.link.uploaded, life.link.requests.total()) for life in lives]
