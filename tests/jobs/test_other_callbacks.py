@@ -154,6 +154,21 @@ def test_a_lightning_trainer_is_pickled_in_mid_run_and_the_copy_is_inert(tmp_pat
         fit(Climber(), [inert])
 
 
+@pytest.mark.parametrize("hook", ["on_fit_start", "on_validation_end"])
+def test_a_trainer_is_pickled_for_workers_that_start_before_joining_or_after_closing(
+    tmp_path, hook
+):
+    class Pickler(lightning.Callback):
+        def __reduce__(self):
+            return lightning.Callback, ()
+
+    copies = []
+    setattr(Pickler, hook, lambda self, trainer, model: copies.append(pickle.dumps(trainer)))
+    lambdas = {"on_event": lambda event: None, "samples": lambda batch: 1}
+    fit(Climber(), both(Pickler(), True, tmp_path, **lambdas), epochs=1)
+    assert (stored(tmp_path), len(copies)) == (4, 1)
+
+
 def test_a_copy_of_a_callback_that_is_not_training_joins(tmp_path):
     callback = GradientMailCallback(mailbox=tmp_path, algorithm=RARELY)
     fit(Climber(), [pickle.loads(pickle.dumps(callback))], epochs=1)
@@ -178,7 +193,7 @@ class Batches(torch.utils.data.Dataset):
 @pytest.mark.slow
 def test_spawned_workers_get_a_dataset_that_refers_to_the_trainer(tmp_path, monkeypatch, request):
     monkeypatch.syspath_prepend(request.config.rootpath)
-    callback = GradientMailCallback(mailbox=tmp_path, algorithm=RARELY)
+    callback = GradientMailCallback(mailbox=tmp_path, algorithm=RARELY, samples=lambda batch: 1)
     trainer = lightning.Trainer(
         max_epochs=1, callbacks=[callback], logger=False, enable_checkpointing=False
     )

@@ -27,6 +27,7 @@ class Link:
     Attributes:
         session: The newest session, which is an ``Island`` if the job has several ranks.
         active: Whether it is open.
+        engaged: Whether a trainer is at work with it, also before joining and after closing.
     """
 
     def __init__(
@@ -37,6 +38,7 @@ class Link:
     ) -> None:
         self.session: gm.Session | Island | None = None
         self.active = False
+        self.engaged = False
         self._learners = learners
         self._arguments = arguments
         self._adapter_options = dict(adapter_options or {})
@@ -54,7 +56,7 @@ class Link:
 
         It does not even get the arguments, among which functions are common that do not pickle.
         """
-        arguments = None if self.active else self._arguments
+        arguments = None if self.active or self.engaged else self._arguments
         return Link, (self._learners, self._adapter_options, arguments)
 
     @property

@@ -79,17 +79,22 @@ class GradientMailCallback(Callback):
             "_shuffled": None,
             "_logged_before": {},
         }
-        if self._link.active:
+        if self._link.engaged:
             # It may be a lambda, and the copy will not train.
             state["_count"] = extract_batch_size
         return state
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         """Get ahead of the other callbacks, so that no weights they swap in pass for work."""
+        # Workers start before the first step, and those of the last validation after closing.
+        self._link.engaged = True
         listed: list[Callback] = trainer.callbacks  # type: ignore[attr-defined]
         others = [one for one in listed if not (isinstance(one, _Ahead) and one.main is self)]
         # A new list, as Lightning is iterating over the old one.
         trainer.callbacks = [_Ahead(self), *others]  # type: ignore[attr-defined]
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._link.engaged = False
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         _fitting.outlive_workers()
@@ -174,6 +179,7 @@ class GradientMailCallback(Callback):
     def on_exception(
         self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
     ) -> None:
+        self._link.engaged = False
         self._unhook()
         # Lightning turns SIGTERM into SystemExit, which deserves the same hasty flush as Ctrl-C.
         self._link.leave_after(exception, signalled=trainer.received_sigterm)
