@@ -127,6 +127,23 @@ def test_ctrl_c_in_a_validation_of_the_average_flushes_the_weights(tmp_path, swa
     assert stored(tmp_path) == 8
 
 
+class Freezer(lightning.Callback):
+    """Leaves the weight frozen between steps, as a GAN's loop leaves one of its halves."""
+
+    def on_train_batch_start(self, trainer, model, *_):
+        model.requires_grad_(True)
+
+    def on_train_batch_end(self, trainer, model, *_):
+        model.requires_grad_(False)
+
+
+def test_the_average_of_a_weight_that_is_frozen_for_the_moment_is_not_flushed(tmp_path):
+    callbacks = [Freezer(), *both(SWAPPERS["EMA"](), True, tmp_path)]
+    with pytest.raises(SystemExit):
+        fit(Climber(stop_at=8, interrupt=True), callbacks)
+    assert stored(tmp_path) == 8
+
+
 @ORDERS
 def test_the_epoch_that_swa_adds_for_batchnorm_is_no_work(tmp_path, ours_first):
     averaging = StochasticWeightAveraging(1.0, swa_epoch_start=1, device=None)

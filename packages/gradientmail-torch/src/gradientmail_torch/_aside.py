@@ -4,7 +4,7 @@ Other callbacks may then put other weights into the model, such as a moving aver
 ends meanwhile, those must not be flushed as the learner's work.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 from gradientmail.serialization import TensorBytes
 from gradientmail_torch.adapter import TorchAdapter
@@ -14,14 +14,16 @@ class Aside:
     """Copies what this process holds of the run's tensors, on its host.
 
     Args:
+        names: Those that were not frozen at joining. Some of them may be frozen for the moment.
         prepare: Called before each access to the model.
     """
 
-    def __init__(self, adapter: TorchAdapter, prepare: Callable[[], None]) -> None:
+    def __init__(
+        self, adapter: TorchAdapter, names: Sequence[str], prepare: Callable[[], None]
+    ) -> None:
         self._adapter = adapter
         self._prepare = prepare
         prepare()
-        names = [spec.name for spec in adapter.schema().parameters if spec.role != "frozen"]
         self._own = adapter.snapshot(names)
         self._others: dict[str, TensorBytes] = {}
 

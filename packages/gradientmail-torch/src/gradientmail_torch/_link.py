@@ -94,12 +94,11 @@ class Link:
         session: gm.Session | Island
         if several_ranks:
             session = Island(model, adapter_options=self._adapter_options, **arguments)
-            shards = session._shards
-            self._copy_weights = lambda: Aside(shards.local, shards.reshard)
+            self._copy_weights = _copier(session._shards.local, session._shards.reshard)
         else:
             adapter = TorchAdapter(model, **self._adapter_options)
             session = gm.Session(adapter, **arguments)
-            self._copy_weights = lambda: Aside(adapter, lambda: None)
+            self._copy_weights = _copier(adapter, lambda: None)
         self.session = session
         self.active = True
         self._schedules = ()
@@ -225,3 +224,8 @@ class Link:
         self._session_block = contextlib.ExitStack()
         self._session_block.enter_context(session)
         return self._session_block
+
+
+def _copier(adapter: TorchAdapter, prepare: Callable[[], None]) -> Callable[[], Aside]:
+    names = [spec.name for spec in adapter.schema().parameters if spec.role != "frozen"]
+    return lambda: Aside(adapter, names, prepare)
