@@ -1,7 +1,9 @@
 """Kinds of state in torch that need more than the random models show."""
 
 import copy
+import functools
 import itertools
+from collections import Counter, OrderedDict, defaultdict
 
 import pytest
 
@@ -289,3 +291,30 @@ def test_frozen_tensors_that_change_alike_on_every_node_are_let_be(run):
         session.step()
     assert torch.equal(model.decoder, model.encoder.weight.T)
     assert session.progress.steps == 1
+
+
+@pytest.mark.parametrize("kind", [Counter, OrderedDict, functools.partial(defaultdict, int)])
+def test_extra_state_stays_the_kind_of_dict_that_it_was(run, kind):
+    model = Holder({"seen": kind(a=1)})
+    with run.join(model) as session:
+        model.state["seen"]["b"] = 2
+        session.step()
+        with session.committed():
+            assert repr(model.state) == repr({"seen": kind(a=1)})
+    assert repr(model.state) == repr({"seen": kind(a=1, b=2)})
+
+
+class OnAnotherDevice(torch.Tensor):
+    """Says that it is not on the CPU. Its copies are plain tensors."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl
+    device = torch.device("meta")
+
+
+def test_the_tensors_in_extra_state_stay_on_their_devices(run):
+    run.join(Holder({"scales": [torch.ones(1)] * 2, "generator": torch.ones(1)})).close()
+    scale = torch.zeros(1).as_subclass(OnAnotherDevice)
+    gm.load(model := Holder({"scales": [scale], "generator": torch.zeros(1)}), run.folder)
+
+    assert [one.device.type for one in model.state["scales"]] == ["meta", "meta"]
+    assert model.state["generator"].tolist() == [1]

@@ -1,6 +1,8 @@
 """What ``state_dict()`` holds besides parameters and buffers."""
 
+import copy
 import json
+from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
@@ -68,7 +70,7 @@ class Extra:
             state = _decode(json.loads(tensors[_TREE].numpy().tobytes()), tensors)
         except (safetensors.SafetensorError, KeyError, TypeError, ValueError) as error:
             raise ConfigurationError(f"The run's {self.key!r} is malformed: {error}.") from None
-        self.owner.set_extra_state(state)
+        self.owner.set_extra_state(_fitted(state, self.owner.get_extra_state()))
 
     def _tensor(self) -> torch.Tensor:
         state = self.owner.get_extra_state()
@@ -134,6 +136,23 @@ def _decode(node: Any, tensors: dict[str, torch.Tensor]) -> Any:
         case ["tensor", name]:
             return tensors[name].clone()
     raise ValueError(f"unknown entry {node[:1]}")
+
+
+def _fitted(state: Any, own: Any) -> Any:
+    """Decoded state, with the devices and the kinds of dict that the module's ``own`` has."""
+    if isinstance(state, torch.Tensor) and isinstance(own, torch.Tensor):
+        return state.to(own.device)
+    if isinstance(state, dict) and isinstance(own, dict):
+        fitted = copy.copy(own) if type(own) in (Counter, OrderedDict, defaultdict) else {}
+        fitted.clear()
+        for key, value in state.items():
+            fitted[key] = _fitted(value, own.get(key))
+        return fitted
+    if isinstance(state, list | tuple) and isinstance(own, list | tuple) and own:
+        # What a list has gained is taken to be like its last item.
+        last = len(own) - 1
+        return type(state)(_fitted(item, own[min(at, last)]) for at, item in enumerate(state))
+    return state
 
 
 def _as_bytes(data: bytes) -> torch.Tensor:
