@@ -318,3 +318,25 @@ def test_the_tensors_in_extra_state_stay_on_their_devices(run):
 
     assert [one.device.type for one in model.state["scales"]] == ["meta", "meta"]
     assert model.state["generator"].tolist() == [1]
+
+
+def test_buffers_that_an_evaluation_made_in_inference_mode_take_commits(run):
+    model = nn.Linear(1, 1)
+    with torch.inference_mode():
+        model.register_buffer("seen", torch.ones(1))
+    with run.join(model) as session:
+        model.seen = model.seen + 1
+        session.step()
+        with torch.inference_mode():
+            model.seen = model.seen + 1
+
+    assert model.seen == 3
+
+
+def test_a_commit_that_is_evaluated_in_inference_mode_leaves_a_grown_buffer_writable(run):
+    with run.join(model := parts.Bank()) as session:
+        model(torch.ones(1, parts.WIDTH))
+        with torch.inference_mode(), session.committed():
+            assert len(model.rows) == 0
+        model.rows += 1
+        session.step()

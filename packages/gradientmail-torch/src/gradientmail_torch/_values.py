@@ -40,7 +40,9 @@ def overwrite(target: torch.Tensor, values: torch.Tensor) -> None:
     if values.is_floating_point() and values.itemsize == 1:
         target = target.view(torch.uint8)
         values = values.view(torch.uint8)
-    _transfer.overwrite(target, _transfer.as_numpy(values))
+    # A buffer that an evaluation assigned in inference mode can be written only in that mode.
+    with torch.inference_mode(target.is_inference()):
+        _transfer.overwrite(target, _transfer.as_numpy(values))
 
 
 def sample(tensors: Mapping[str, torch.Tensor]) -> dict[str, Floats]:

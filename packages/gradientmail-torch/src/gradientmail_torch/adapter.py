@@ -222,4 +222,7 @@ class TorchAdapter(Adapter):
         shape = list(stored)
         if len(axes) == len(stored):
             shape = [stored[axes.index(axis)] for axis in range(len(axes))]
-        slot.tensor.data = slot.tensor.new_empty(shape[:-1] if slot.tensor.is_complex() else shape)
+        tensor = slot.tensor
+        # Lightning evaluates commits in inference mode, whose tensors training cannot write to.
+        with torch.inference_mode(tensor.is_inference()):
+            tensor.data = tensor.new_empty(shape[:-1] if tensor.is_complex() else shape)
