@@ -340,3 +340,14 @@ def test_a_commit_that_is_evaluated_in_inference_mode_leaves_a_grown_buffer_writ
             assert len(model.rows) == 0
         model.rows += 1
         session.step()
+
+
+def test_a_frozen_tensor_that_moves_into_one_storage_with_the_others_is_let_be(run):
+    model = nn.Linear(2, 2)
+    model.bias.requires_grad_(False)
+    with run.join(model) as session:
+        flat = nn.utils.parameters_to_vector(model.parameters()).detach()
+        nn.utils.vector_to_parameters(flat, model.parameters())
+        session.step()
+
+    assert session.progress.steps == 1

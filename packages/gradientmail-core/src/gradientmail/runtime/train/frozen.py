@@ -29,7 +29,9 @@ class FrozenWatch:
         if not self._first:
             return
         now = self._model.adapter.sample(self._names)
-        changed = [name for name in self._first if self._has_changed(name, now[name])]
+        # An adapter leaves out a tensor that has come to share its memory with a synced one.
+        watched = [name for name in self._first if name in now]
+        changed = [name for name in watched if self._has_changed(name, now[name])]
         if not changed:
             return
         others = f" and {len(changed) - 1} more" if len(changed) > 1 else ""
