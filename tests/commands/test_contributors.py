@@ -3,6 +3,7 @@
 import contextlib
 import json
 import threading
+from pathlib import Path
 
 import boto3
 import pytest
@@ -62,6 +63,43 @@ def test_a_contributor_adds_work_with_an_unchanged_script(cli, minio_url, restri
     assert {record.closer for record in records(minio_url)} == {"owner"}
     assert loaded(minio_url, arrays)["a"].tolist() == [9] * 4
     assert (leases(minio_url), inspection.verify(minio_url).problems) == ({}, ())
+
+
+def test_a_contributors_report_costs_a_warning_and_no_work(cli, minio_url, restricted, caplog):
+    join(model(), minio_url, "owner", overlap_steps=0).close()
+    mailbox = restricted(cli("policy", minio_url, FRIEND).json)
+
+    with served(minio_url):
+        with join(arrays := model(), mailbox, FRIEND, overlap_steps=0) as session:
+            train(session, arrays, 5)
+            with session.committed() as commit:
+                commit.report({"loss": 2.0}, lowest="loss")
+        with session.committed() as commit:
+            commit.report({"loss": 1.0})
+
+    assert caplog.text.count("These metrics are not stored") == 2
+    assert committed_steps(records(minio_url), FRIEND) == 5
+    for commit in gm.follow(model(), mailbox):
+        with pytest.raises(MailboxError, match="access is denied"):
+            commit.report({"loss": 1.0})
+        break
+
+
+def test_a_tokenizer_that_a_contributor_cannot_attach_costs_a_warning(
+    cli, minio_url, restricted, caplog
+):
+    torch = pytest.importorskip("torch")
+    from gradientmail_torch._files import attach_files
+
+    class Tokenizer:
+        def save_pretrained(self, folder):
+            Path(folder, "tokenizer.json").write_text("{}")
+
+    join(model(), minio_url, "owner").close()
+    mailbox = restricted(cli("policy", minio_url, FRIEND).json)
+    attach_files(mailbox, torch.nn.Linear(1, 1), Tokenizer())
+
+    assert "will lack the tokenizer" in caplog.text
 
 
 def test_a_contributor_can_neither_delete_nor_overwrite_the_run(cli, minio_url, restricted):

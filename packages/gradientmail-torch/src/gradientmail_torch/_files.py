@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from gradientmail.errors import ConfigurationError
+from gradientmail.errors import ConfigurationError, MailboxError
 from gradientmail.inspection._changing import attach
 from gradientmail.learner.background import run_blocking
 from gradientmail.mailbox import Location
@@ -40,7 +40,7 @@ def attach_files(mailbox: Location, model: nn.Module, processor: Any = None) -> 
         return
     try:
         run_blocking(attach.attach_missing(mailbox, contents))
-    except ConfigurationError as error:
+    except (ConfigurationError, MailboxError) as error:
         _logger.warning("The run's exports will lack the tokenizer. %s", error)
 
 

@@ -5,7 +5,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from gradientmail.errors import ConfigurationError
+from gradientmail.errors import ConfigurationError, MailboxError, MailboxUnavailableError
 from gradientmail.learner.background import run_blocking
 from gradientmail.limits import MAX_ID_BYTES
 from gradientmail.protocol import scores
@@ -63,13 +63,23 @@ class StoredCommit(Commit):
         by: Who evaluates it.
         replicas: The round's fragments. An evaluation may outlast the run's retention, and these
             then bring a best round back.
+        restricted: Whether the credentials are a contributor's. The script is then the owner's, so
+            a report that the store refuses costs only a warning.
     """
 
-    def __init__(self, run: Run, round: int | None, by: str, replicas: Sequence[Replica]) -> None:
+    def __init__(
+        self,
+        run: Run,
+        round: int | None,
+        by: str,
+        replicas: Sequence[Replica],
+        restricted: bool = False,
+    ) -> None:
         super().__init__(round)
         self._run = run
         self._by = by
         self._replicas = replicas
+        self._restricted = restricted
 
     def release(self) -> None:
         """Let go of the fragments. A later report relies on the mailbox."""
@@ -89,7 +99,14 @@ class StoredCommit(Commit):
             report = scores.Report(round=round, steps=counted.steps, by=self._by, values=values)
             await scores.add(run, report, goals, secure)
 
-        run_blocking(store())
+        try:
+            run_blocking(store())
+        except MailboxError as error:
+            if not self._restricted or isinstance(error, MailboxUnavailableError):
+                raise
+            logging.getLogger("gradientmail").warning(
+                "These metrics are not stored, as the credentials only contribute: %s", values
+            )
 
     async def _replica(self, fragment: int, round: int) -> Replica:
         if self._replicas:

@@ -130,7 +130,8 @@ class Learner(Lifecycle):
         node = trainer.node
         replicas = drive(trainer.host.call(node.replicas.level()))
         run = node.member.run
-        commit = StoredCommit(run, round_held(run, replicas), self.learner_id, replicas)
+        round = round_held(run, replicas)
+        commit = StoredCommit(run, round, self.learner_id, replicas, node.member.restricted)
         self._trainer, self._unavailable = None, "is inside a committed() block"
         self._outlook = Outlook.of(trainer)
         self._evaluating = True

@@ -109,7 +109,8 @@ class Stay:
             self.saver.save_last()
         member = self.trainer.node.member
         anchors = [account.anchor for account in self.trainer.accounts]
-        return StoredCommit(member.run, round_held(member.run, anchors), member.learner, ())
+        round = round_held(member.run, anchors)
+        return StoredCommit(member.run, round, member.learner, (), member.restricted)
 
 
 def _warn_of_unclosed(trainer: Trainer, process: int) -> None:

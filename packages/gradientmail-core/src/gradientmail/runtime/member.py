@@ -30,6 +30,7 @@ class Setup:
         poll_interval: None polls when something is expected.
         part_size: For the manifest, should this node found the run. None suits the codec.
         escaped: What ``on_event`` has raised in order to end the program, such as Ctrl-C's error.
+        restricted: Whether joining has found that the credentials may not delete.
     """
 
     mailbox: Mailbox
@@ -44,6 +45,7 @@ class Setup:
     part_size: int | None = None
     preflight: Preflight | None = None
     escaped: list[BaseException] = field(default_factory=list)
+    restricted: bool = False
 
     def emit(self, event: Event) -> None:
         """Log an event and pass it on. A failing callback is logged, and does not end the run."""
@@ -76,6 +78,7 @@ class Member:
         specs: Its model's tensors. None on a node that only closes rounds.
         backend: Runs the codecs and merges.
         exact_backend: Runs the outer step, and is known to give NumPy's bytes.
+        restricted: Whether its credentials may not delete, as a contributor's may not.
     """
 
     run: Run
@@ -89,6 +92,7 @@ class Member:
     emit: Callable[[Event], None]
     backend: Backend
     exact_backend: Backend
+    restricted: bool
 
     def replaying_backend(self, steering: Steering) -> Backend:
         """``exact_backend`` was checked for the founder's codec and momentum, and for no others."""

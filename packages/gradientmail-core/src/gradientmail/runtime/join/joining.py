@@ -64,6 +64,7 @@ async def _try_the_store(
 ) -> Setup:
     """Check create-once. A node whose key may not delete only contributes, as closers sweep."""
     may_delete = await host.call(admission.probe(mailbox, founding))
+    setup = dataclasses.replace(setup, restricted=not may_delete)
     if may_delete or not setup.options.closes_rounds:
         return setup
     logging.getLogger("gradientmail").warning(
@@ -125,6 +126,7 @@ async def _start(
         emit=setup.emit,
         backend=setup.backend,
         exact_backend=exact,
+        restricted=setup.restricted,
     )
     node = Node(member, setup.poll_interval)
     try:
