@@ -6,7 +6,7 @@ import pytest
 
 import gradientmail as gm
 from gradientmail import inspection
-from gradientmail.errors import ConfigurationError
+from gradientmail.errors import ConfigurationError, DivergedError, MailboxError
 from gradientmail.mailbox.memory import MemoryMailbox
 from support.runs import as_bytes, harmed, in_parallel, join, loaded, train
 
@@ -124,6 +124,22 @@ def test_a_disk_without_room_gives_an_error_that_names_the_folder_and_loses_no_c
 
     assert [path.name.split(".")[1] for path in files(tmp_path)] == ["0", "0"]
     assert visit(mailbox, tmp_path, 0)[0] == as_bytes(loaded(mailbox, arrays)) != as_bytes(model())
+
+
+class Refusing(MemoryMailbox):
+    async def put(self, key, data):
+        raise MailboxError("Access is denied.")
+
+
+@pytest.mark.parametrize(("mailbox", "value"), [(Refusing, 0), (MemoryMailbox, np.nan)])
+def test_a_founder_that_fails_leaves_nothing_on_the_disk(tmp_path, mailbox, value):
+    arrays = model()
+    arrays["b"][0] = value
+
+    with pytest.raises((MailboxError, DivergedError)):
+        join(arrays, mailbox(), "solo", gm.Options(spill=tmp_path), **SETTINGS)
+
+    assert list(tmp_path.iterdir()) == []
 
 
 def test_nodes_share_a_folder_and_a_founder_that_lost_leaves_nothing_there(tmp_path):

@@ -1,8 +1,9 @@
 """Getting into a run: checking the location, founding, and claiming an id."""
 
+import contextlib
 import math
 import secrets
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import msgspec
 import numpy as np
@@ -15,7 +16,7 @@ from gradientmail.limits import MAX_MANIFEST_BYTES, MAX_PARAMETERS, MAX_TENSORS
 from gradientmail.preflight import Reference, storage
 from gradientmail.protocol import keys
 from gradientmail.protocol.concurrency import each
-from gradientmail.protocol.layout import layouts
+from gradientmail.protocol.layout import Layout, layouts
 from gradientmail.protocol.manifest import Manifest, part_size_for, read_manifest, settings_to_store
 from gradientmail.protocol.patience import PatientMailbox
 from gradientmail.protocol.records import Claim
@@ -76,16 +77,35 @@ def draft_run(setup: Setup, asked: Auto | DiLoCo, model: Model) -> tuple[Manifes
         part_size=setup.part_size or part_size_for(algorithm.codec),
     )
     replicas = []
-    spill = Spill(setup.options.spill, manifest.run) if setup.options.spill else None
-    for layout in layouts(manifest):
-        weights = model.read(layout)
-        for region, values in layout.views(weights).items():
-            if values.size and not all(map(math.isfinite, (np.min(values), np.max(values)))):
-                raise DivergedError(f"{region.name!r} holds NaN or infinity. Initialise it first.")
-        replica = Replica.of(layout, 0, weights, (), model.buffers(layout))
-        replicas.append(spill.keep(replica) if spill else replica)
+    with drafts_spill(setup, manifest) as spill:
+        for layout in layouts(manifest):
+            replica = _first_version(model, layout)
+            replicas.append(spill.keep(replica) if spill else replica)
     digests = tuple(replica.digest for replica in replicas)
     return msgspec.structs.replace(manifest, digests=digests), replicas
+
+
+@contextlib.contextmanager
+def drafts_spill(setup: Setup, draft: Manifest) -> Iterator[Spill | None]:
+    """The files of a run that does not exist yet, if this node spills. An error deletes them.
+
+    Each attempt to found has another id, so a restart loop would otherwise fill the disk.
+    """
+    spill = Spill(setup.options.spill, draft.run) if setup.options.spill else None
+    try:
+        yield spill
+    except BaseException:
+        if spill:
+            spill.discard()
+        raise
+
+
+def _first_version(model: Model, layout: Layout) -> Replica:
+    weights = model.read(layout)
+    for region, values in layout.views(weights).items():
+        if values.size and not all(map(math.isfinite, (np.min(values), np.max(values)))):
+            raise DivergedError(f"{region.name!r} holds NaN or infinity. Initialise it first.")
+    return Replica.of(layout, 0, weights, (), model.buffers(layout))
 
 
 async def found(

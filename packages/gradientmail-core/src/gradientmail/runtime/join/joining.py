@@ -14,7 +14,6 @@ from gradientmail.protocol.manifest import Manifest
 from gradientmail.protocol.patience import PatientMailbox, unless_refused
 from gradientmail.protocol.replica import Replica
 from gradientmail.protocol.run import Run, no_run
-from gradientmail.protocol.spill import Spill
 from gradientmail.runtime.host import Host
 from gradientmail.runtime.join import admission, agreement, progress, vetting
 from gradientmail.runtime.join.exactness import exact_backend
@@ -38,18 +37,19 @@ async def join(host: Host, setup: Setup, model: Model | None) -> Node:
         raise await host.call(no_run(mailbox))
     else:
         draft, founding = admission.draft_run(setup, setup.algorithm or DiLoCo(), model)
-        reference = record(model.adapter, setup.preflight) if setup.preflight else None
-        setup = await _try_the_store(host, setup, mailbox, founding=True)
-        manifest = await host.call(
-            _found(setup, Run(mailbox, draft), founding, reference, model.blueprint())
-        )
+        with admission.drafts_spill(setup, draft) as spill:
+            reference = record(model.adapter, setup.preflight) if setup.preflight else None
+            setup = await _try_the_store(host, setup, mailbox, founding=True)
+            manifest = await host.call(
+                _found(setup, Run(mailbox, draft), founding, reference, model.blueprint())
+            )
         if manifest.run == draft.run:
             size = sum(replica.layout.size for replica in founding)
             setup.emit(RunStarted(mailbox.url, size, len(founding)))
         else:
             founding = []
-            if setup.options.spill:
-                Spill(setup.options.spill, draft.run).discard()
+            if spill:
+                spill.discard()
             await _check(host, setup, model, Run(mailbox, manifest))
     if model is not None and not founding:
         # It only serves exports, and a contributor's key may not write it.
