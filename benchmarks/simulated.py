@@ -95,38 +95,39 @@ async def _run(
     for life in lives:
         life.hung = False
     samples = []
-    for done in (warm_up, warm_up + cycles):
-        while len(store.log) < done * algorithm.fragments:
+    # The first round after those that are measured.
+    stuck = (warm_up + cycles) * algorithm.fragments
+    with _hanging_in(stuck) as began:
+        for rounds in (warm_up * algorithm.fragments, stuck):
+            while len(store.log) < rounds:
+                await asyncio.sleep(0.01)
+            traffic = [(life.link.uploaded, life.link.requests.total()) for life in lives]
+            samples.append(schedule.Sample(len(store.log), lives[-1].steps, traffic))
+        figures = schedule.figures(*samples, store.log, algorithm)
+        while len(store.log) <= stuck:
             await asyncio.sleep(0.01)
-        traffic = [(life.link.uploaded, life.link.requests.total()) for life in lives]
-        samples.append(schedule.Sample(len(store.log), lives[-1].steps, traffic))
-    figures = schedule.figures(*samples, store.log, algorithm)
     sizes = [entry.size for entry in await store.list("log/")]
-    figures |= {"fragments": algorithm.fragments, "record_bytes": statistics.median(sizes)}
-    return figures | await _take_over(store, figures["closing_seconds"])
+    usual = figures["closing_seconds"]
+    return figures | {
+        "fragments": algorithm.fragments,
+        "record_bytes": statistics.median(sizes),
+        "takeover_begins_in_closing_times": (began[1] - began[0]) / usual,
+        "takeover_commits_in_closing_times": (store.written[keys.record(stuck)] - began[0]) / usual,
+    }
 
 
-async def _take_over(store: WatchedStore, usual: float) -> dict[str, float]:
-    """The next closer to begin hangs, while its lease goes on. Times count from that moment."""
-    now = asyncio.get_running_loop().time
+@contextlib.contextmanager
+def _hanging_in(round: int) -> Iterator[list[float]]:
+    """The round's first closer hangs, while its lease goes on. Gives when each closer began."""
     merge = Closer._merge
-    stuck: list[int] = []
     began: list[float] = []
 
     async def hanging_once(closer, blank, *arguments):
-        round = blank.record.round
-        if stuck in ([], [round]):
-            began.append(now())
-        if not stuck:
-            stuck.append(round)
-            await asyncio.Future()
+        if blank.record.round == round:
+            began.append(asyncio.get_running_loop().time())
+            if len(began) == 1:
+                await asyncio.Future()
         return await merge(closer, blank, *arguments)
 
     with mock.patch.object(Closer, "_merge", hanging_once):
-        while not stuck or len(store.log) <= stuck[0]:
-            await asyncio.sleep(0.01)
-    committed = store.written[keys.record(stuck[0])]
-    return {
-        "takeover_begins_in_closing_times": (began[1] - began[0]) / usual,
-        "takeover_commits_in_closing_times": (committed - began[0]) / usual,
-    }
+        yield began
