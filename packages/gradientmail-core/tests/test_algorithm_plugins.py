@@ -129,7 +129,7 @@ def test_a_subclass_that_only_changes_a_default_is_its_parent(tmp_path):
 
 
 class BadWithIntegers(Backend):
-    """NumPy, except that it halves packed codes. So it is exact for an fp32 run, and not for int4."""
+    """NumPy, except that it halves packed codes. So it is exact for fp32, and not for int4."""
 
     xp = np
 

@@ -1,5 +1,6 @@
 """What goes over the wire, and what each answer is taken to mean."""
 
+import mmap
 import os
 import subprocess
 import sys
@@ -45,6 +46,14 @@ def test_a_large_object_is_one_put(server, mailbox):
     assert [(asked.command, asked.path) for asked in server.requests] == [
         ("PUT", "/bucket/run/blob")
     ]
+
+
+def test_a_large_download_lies_in_pages_that_the_allocator_cannot_keep(server, mailbox):
+    server.body = os.urandom(12 * 2**20 + 1)
+
+    found = mailbox.get_sync("blob")
+
+    assert found == server.body and isinstance(found.obj, mmap.mmap)
 
 
 def test_create_is_conditional_whatever_the_environment_says(server, monkeypatch):
@@ -155,8 +164,9 @@ def test_a_store_without_create_once_is_named_as_such(server, mailbox):
     assert type(caught.value) is MailboxError
 
 
-def test_a_download_that_is_cut_short_is_passing(server, mailbox):
-    server.body, server.length = b"half", 8
+@pytest.mark.parametrize("length", [8, 12 * 2**20])
+def test_a_download_that_is_cut_short_is_passing(server, mailbox, length):
+    server.body, server.length = b"half", length
     with pytest.raises(MailboxUnavailableError):
         mailbox.get_sync("key")
 

@@ -1,6 +1,7 @@
 """What the folder mailbox does when the disk, the path or a process lets it down."""
 
 import errno
+import mmap
 import os
 import signal
 import stat
@@ -232,3 +233,11 @@ def test_a_folder_that_was_never_writable_on_windows_fails_at_once(tmp_path, mon
         FolderMailbox(tmp_path).put_sync("key", b"")
 
     assert type(caught.value) is MailboxError
+
+
+def test_a_large_object_is_read_into_pages_that_the_allocator_cannot_keep(mailbox):
+    mailbox.put_sync("blob", blob := os.urandom(12 * 2**20 + 1))
+
+    found = mailbox.get_sync("blob")
+
+    assert found == blob and isinstance(found.obj, mmap.mmap)

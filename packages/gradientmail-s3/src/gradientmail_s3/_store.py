@@ -13,7 +13,7 @@ from obstore.exceptions import AlreadyExistsError, BaseError
 from obstore.store import MemoryStore
 
 from gradientmail.errors import MailboxError, MailboxUnavailableError
-from gradientmail.mailbox import BlockingMailbox, Data, Entry, check_size
+from gradientmail.mailbox import BlockingMailbox, Data, Entry, check_size, pages
 from gradientmail_s3._failures import diagnose, is_missing_key
 
 if TYPE_CHECKING:
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 _T = TypeVar("_T")
 _PAGE = 1000
+_CHUNK = 1 << 20
 
 
 class ClientSettings(TypedDict):
@@ -90,8 +91,11 @@ class ObjectStoreMailbox(BlockingMailbox):
                 if is_missing_key(error):
                     return None
                 raise
-            check_size(key, result.meta["size"], limit)
-            return memoryview(result.bytes())
+            size = result.meta["size"]
+            check_size(key, size, limit)
+            if size < pages.LARGE:
+                return memoryview(result.bytes())
+            return memoryview(pages.joined(map(memoryview, result.stream(_CHUNK)), size))
 
         if limit == 0:
             # The caller only asks whether it is there. A refused HEAD does not say why.

@@ -10,7 +10,7 @@ from typing import Self
 from urllib.parse import unquote
 
 from gradientmail.errors import ConfigurationError, MailboxError, MailboxUnavailableError
-from gradientmail.mailbox import _files
+from gradientmail.mailbox import _files, pages
 from gradientmail.mailbox.base import BlockingMailbox, Data, Entry, check_size
 
 _PASSING = {
@@ -81,14 +81,18 @@ class FolderMailbox(BlockingMailbox):
     def url(self) -> str:
         return str(self._root)
 
-    def get_sync(self, key: str, limit: int | None = None) -> bytes | None:
+    def get_sync(self, key: str, limit: int | None = None) -> Data | None:
         with (
             self._translated("read", key),
             contextlib.suppress(FileNotFoundError),
             self._path(key).open("rb") as file,
         ):
-            check_size(key, os.fstat(file.fileno()).st_size, limit)
-            return file.read()
+            size = os.fstat(file.fileno()).st_size
+            check_size(key, size, limit)
+            if size < pages.LARGE:
+                return file.read()
+            room = memoryview(pages.mapped(size))
+            return room[: file.readinto(room)]
         return None
 
     def put_sync(self, key: str, data: Data) -> None:

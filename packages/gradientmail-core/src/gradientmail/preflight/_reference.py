@@ -75,7 +75,7 @@ class Reference:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one safetensors file, to check an implementation on another machine."""
         note = msgspec.json.encode(self.spec).decode()
-        write_file(Path(path), pack(_FILE, Part(self.arrays(), note)))
+        write_file(Path(path), bytes(pack(_FILE, Part(self.arrays(), note))))
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:

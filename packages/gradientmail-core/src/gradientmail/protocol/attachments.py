@@ -71,7 +71,7 @@ async def read(run: Run, name: str, expected: int = 0) -> bytes | None:
 async def write(run: Run, name: str, content: bytes, replace: bool) -> bool:
     """Store a file. Returns whether the name now holds these bytes."""
     key = _key(run, name)
-    data = pack(key, Part({"bytes": np.frombuffer(content, np.uint8)}))
+    data = bytes(pack(key, Part({"bytes": np.frombuffer(content, np.uint8)})))
     if not replace:
         return bytes(await run.mailbox.decide(key, data, _LIMIT)) == data
     await run.mailbox.put(key, data)

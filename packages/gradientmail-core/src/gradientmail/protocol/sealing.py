@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from gradientmail.errors import CorruptObjectError
 from gradientmail.limits import MAX_HEADER_BYTES
-from gradientmail.mailbox import Data
+from gradientmail.mailbox import Data, pages
 from gradientmail.serialization import DTYPES, dtype_name
 
 T = TypeVar("T")
@@ -80,9 +80,10 @@ class Slot(msgspec.Struct, forbid_unknown_fields=True):
     data_offsets: tuple[int, int]
 
 
-def pack(key: str, part: Part) -> bytes:
+def pack(key: str, part: Part) -> Data:
     """A valid safetensors file. Its one metadata entry is the checksum and then the note."""
-    return b"".join(chunks(Part(part.arrays, _checksum(key, part) + part.note)))
+    stretches = chunks(Part(part.arrays, _checksum(key, part) + part.note))
+    return pages.joined(stretches, sum(map(len, stretches)))
 
 
 def chunks(part: Part) -> list[bytes | memoryview]:
