@@ -10,6 +10,8 @@ import tempfile
 import time
 from pathlib import Path
 
+import numpy as np
+
 import gradientmail as gm
 from benchmarks.memory import Peak
 from benchmarks.models import even_model
@@ -36,6 +38,8 @@ def _node(folder: Path, index: int, spills: bool) -> int:
         session.step()
     model = even_model(PARAMETERS, tensors=4 * FRAGMENTS)
     layers = list(model.values())
+    # Tensors this small are sent exactly, by another path.
+    model |= {f"{name}.bias": np.zeros(64, np.float32) for name in model}
     while index and not (folder / "run" / "manifest.json").exists():
         time.sleep(0.1)
     options = gm.Options(spill=folder / f"spill-{index}" if spills else None)
