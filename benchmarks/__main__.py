@@ -1,4 +1,4 @@
-"""``python -m benchmarks [PART ...]``: write JSON into docs/results, and draw the plots."""
+"""``python -m benchmarks [PART ...]``: write each part's figures into docs/results."""
 
 import argparse
 import importlib
@@ -28,17 +28,14 @@ RESULTS = ROOT / "docs" / "results"
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", metavar="PART", help=f"{', '.join(PARTS)} or plots")
-    parts = parser.parse_args().parts or [*PARTS, "plots"]
-    if unknown := set(parts) - {*PARTS, "plots"}:
+    parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(PARTS))
+    parts = parser.parse_args().parts or PARTS
+    if unknown := set(parts) - set(PARTS):
         parser.error(f"there is no part called {unknown.pop()}")
     # The servers and the processes are those of the tests.
     sys.path.append(str(ROOT / "tests"))
     for part in parts:
         module = importlib.import_module(f"benchmarks.{part}")
-        if part == "plots":
-            module.draw(RESULTS, ROOT / "docs" / "images")
-            continue
         origin, figures = provenance(), _rounded(module.measure())
         print(part, json.dumps(figures, indent=1), flush=True)
         (RESULTS / f"{part}.json").write_text(

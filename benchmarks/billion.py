@@ -1,7 +1,7 @@
 """Two real nodes of a billion bfloat16 parameters each, and a third process that loads the result.
 
 Each trains a residual MLP with SGD on one core, with a spill folder and ``backend="numba"``. The
-mailbox is a folder. It needs about 12 GB of memory and 40 GB of temporary disk.
+mailbox is a folder. It needs about 8 GB of memory and 40 GB of temporary disk.
 """
 
 import logging
