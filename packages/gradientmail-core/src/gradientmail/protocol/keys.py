@@ -98,8 +98,10 @@ def update(fragment: int, round: int, closer: str, incarnation: int) -> str:
 
 def is_update(stem: str, fragment: int, round: int) -> bool:
     """Whether ``stem`` is that of some closer's update for this round."""
-    pattern = rf"{folder('updates', fragment)}{round:012d}\.{_ID}\.{_NUMBER}"
-    return re.fullmatch(pattern, stem) is not None
+    head, _, closer = stem.partition(".")
+    if head != f"{folder('updates', fragment)}{round:012d}":
+        return False
+    return re.fullmatch(rf"{_ID}\.{_NUMBER}", closer) is not None
 
 
 def keyframe(fragment: int, version: int, digest: str) -> str:

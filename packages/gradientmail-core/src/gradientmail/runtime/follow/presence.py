@@ -1,8 +1,8 @@
 """This node's view of the others' leases."""
 
 import asyncio
-import functools
 import math
+import weakref
 from collections.abc import Set
 
 from gradientmail.events import PeerJoined, PeerLeft
@@ -20,7 +20,14 @@ _ANNOUNCING_SECONDS = 0.5
 _ROLL_CALL_SECONDS = 4.0
 _LEASES_PER_LISTING = 64
 
-_parse_lease = functools.lru_cache(maxsize=4096)(keys.LeaseKey.parse)
+_parsed: weakref.WeakValueDictionary[str, keys.LeaseKey] = weakref.WeakValueDictionary()
+
+
+def _parse_lease(key: str) -> keys.LeaseKey | None:
+    """``LeaseKey.parse``, remembered for as long as a roster holds the lease."""
+    if (lease := _parsed.get(key)) is None and (lease := keys.LeaseKey.parse(key)):
+        _parsed[key] = lease
+    return lease
 
 
 class Presence:
