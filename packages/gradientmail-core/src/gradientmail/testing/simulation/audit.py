@@ -69,13 +69,21 @@ class Audit:
             harmed = {
                 keys.ordinal(k) for k in store.damaged if keys.folder("keyframes", fragment) in k
             }
-            if len(frames := [version for version in frames if version not in harmed]) < 3:
+            frames = [version for version in frames if version not in harmed]
+            # A sweep follows each keyframe, unless that was supplied as a repair.
+            sweeps = [
+                records[version - 1]
+                for version in frames
+                if version and keys.part(records[version - 1].theta.key, 0) not in store.supplied
+            ]
+            if len(sweeps) < 2:
                 continue
-            # The last sweep may be under way, but the one after the keyframe before has ended.
-            swept = records[frames[1] - 1]
+            # The last sweep may be under way, but the one before has ended.
+            swept = sweeps[1]
             swept_at = store.written[keys.part(swept.theta.key, 0)]
             horizon = swept.elapsed - retention.seconds
-            floor = next((v for v in frames[2:] if v and records[v - 1].elapsed < horizon), 0)
+            older = [version for version in frames if 0 < version < swept.version]
+            floor = next((v for v in older if records[v - 1].elapsed < horizon), 0)
             for key in (key for key, at in stored.items() if floor and at < swept_at):
                 for kind in ("keyframes", "updates", "open"):
                     bound = floor if kind == "keyframes" else records[floor - 1].round

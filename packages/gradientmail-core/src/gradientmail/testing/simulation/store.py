@@ -21,6 +21,7 @@ class WatchedStore(MemoryMailbox):
         written: When each object that no node has deleted was first written.
         renewals: By id, when its lease was written, and under which key.
         rings: When the bell rang.
+        supplied: Part 0 of each keyframe that was written while a node was asking for one.
         damaged: The keys that the simulation has ever harmed.
         strays: The records that took the place of one that the simulation deleted. No node can
             recall a create that is under way, but its closer must withdraw it.
@@ -35,6 +36,7 @@ class WatchedStore(MemoryMailbox):
         self.written: dict[str, float] = {}
         self.renewals: dict[str, list[tuple[float, keys.LeaseKey]]] = {}
         self.rings: list[float] = []
+        self.supplied: set[str] = set()
         self.damaged: set[str] = set()
         self.strays: set[str] = set()
         self.violations: list[str] = []
@@ -97,6 +99,8 @@ class WatchedStore(MemoryMailbox):
             self.renewals.setdefault(lease.learner, []).append((now, lease))
         elif key == keys.BELL:
             self.rings.append(now)
+        elif (keyframe := keys.parse_keyframe(key)) and self._is_wanted(keyframe[0]):
+            self.supplied.add(key)
         elif key == keys.MANIFEST:
             self.manifest = read_manifest(data, self.url)
         elif key.startswith("log/"):
@@ -111,6 +115,13 @@ class WatchedStore(MemoryMailbox):
                 self.strays.add(key)
             else:
                 self.violations.append(f"two histories: {key} was written twice, differently")
+
+    def _is_wanted(self, fragment: int) -> bool:
+        board = self._folders.get(keys.BOARD, ())
+        return self.manifest is not None and any(
+            request.kind == "keyframe" and request.round % len(self.manifest.regions) == fragment
+            for request in filter(None, map(keys.RequestKey.parse, board))
+        )
 
     def _needed(self, key: str) -> str | None:
         if key.startswith(("log/", "learners/", keys.MANIFEST)):
