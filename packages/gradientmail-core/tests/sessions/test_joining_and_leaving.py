@@ -5,6 +5,9 @@ import pytest
 
 import gradientmail as gm
 from gradientmail.errors import RunNotFoundError, StalledError, SupersededError
+from gradientmail.mailbox.memory import MemoryMailbox
+from gradientmail.runtime import leaving
+from gradientmail.runtime.send.deltas import State
 from gradientmail.testing import Faults, FaultyMailbox
 from support.runs import (
     POLL,
@@ -192,3 +195,27 @@ def test_the_environment_gives_the_mailbox_and_the_id_unless_they_are_passed(tmp
     with gm.Session(model()), gm.Session(model(), mailbox=tmp_path / "passed", learner_id="passed"):
         assert list(leases(tmp_path / "set")) == ["set"]
         assert list(leases(tmp_path / "passed")) == ["passed"]
+
+
+def test_deltas_that_a_lone_leaver_holds_for_later_rounds_do_not_block_the_next(monkeypatch):
+    """That happens when another node has closed some rounds while the leaver was encoding."""
+    may_send = leaving._Flush._may_send
+    overtaken = []
+
+    def next_goes_third(flush, is_next):
+        if flush._node.deltas.count(State.UPLOADING) >= 2:
+            overtaken.append(True)
+        return may_send(flush, is_next) and bool(overtaken or not is_next)
+
+    monkeypatch.setattr(leaving._Flush, "_may_send", next_goes_third)
+    arrays = {name: np.zeros(10, np.float32) for name in "abcd"}
+    algorithm = gm.DiLoCo(sync_every=100, fragments=4)
+    options = gm.Options(close_timeout=30)
+    mailbox = MemoryMailbox()
+    with gm.Session(arrays, mailbox=mailbox, algorithm=algorithm, options=options) as session:
+        for array in arrays.values():
+            array += 1
+        session.step()
+
+    gm.load(stored := {name: np.zeros(10, np.float32) for name in "abcd"}, mailbox)
+    assert overtaken and [array[0] for array in stored.values()] == [1] * 4

@@ -151,10 +151,11 @@ class _Flush:
     def _may_send(self, is_next: bool) -> bool:
         """Whether there is memory for one more delta."""
         fragments = range(self._fragments)
-        if not self._trainer.has_room():
+        if self._trainer.has_room():
+            if sum(map(self._node.deltas.busy, fragments)) <= UPLOADS:
+                return True
+        elif not self._node.handoff.has_blank or any(map(self._node.outbox.is_sending, fragments)):
             return False
-        if sum(map(self._node.deltas.busy, fragments)) <= UPLOADS:
-            return True
         # The others wait behind the next round's delta, so it goes unless room is on its way.
         return is_next and not any(map(self._being_settled, fragments))
 

@@ -109,6 +109,14 @@ class Outbox:
         """Whether the codec holds back some of the fragment's work. Either thread may ask."""
         return self._residuals[fragment].values is not None
 
+    def is_sending(self, fragment: int) -> bool:
+        """Whether the fragment's delta will get stored without a round. Either thread may ask."""
+        state = self._deltas.state(fragment)
+        delta = self._deltas.outstanding(fragment)
+        if state is State.UPLOADING and delta is not None:
+            return not self._withholds(delta)
+        return state is State.DRAFTED
+
     def forget(self) -> None:
         """Let go of the residuals, once the node has stopped."""
         self._residuals = [Residual()] * self._run.fragments
@@ -130,6 +138,15 @@ class Outbox:
         self._tasks.spawn(self.lay_out_blank())
         self._tasks.notify()
         await self._tasks.unless(lambda: self._is_settled(delta), self._deliver(delta, wanted_at))
+
+    def _withholds(self, delta: Delta) -> bool:
+        """A leaver merges its own delta from memory, so a copy only serves a stand-in.
+
+        Weights are too large for that: should a stand-in close their round, a delta follows.
+        """
+        if not (delta.header.parting and self._member.options.closes_rounds):
+            return False
+        return delta.header.absolute or not self._roster.members.keys() - {delta.key.learner}
 
     def _is_settled(self, delta: Delta) -> bool:
         return self._deltas.outstanding(delta.key.fragment) is not delta
@@ -168,12 +185,7 @@ class Outbox:
 
     async def _deliver(self, delta: Delta, wanted_at: float) -> None:
         key = delta.key
-        if delta.header.parting and self._member.options.closes_rounds:
-            # A leaver merges its own delta from memory, so a copy only serves a stand-in. Weights
-            # are too large for that: should a stand-in close their round, a delta follows.
-            await self._tasks.until(
-                lambda: not delta.header.absolute and self._roster.members.keys() - {key.learner}
-            )
+        await self._tasks.until(lambda: not self._withholds(delta))
         began = self._clock.now()
         first, *rest = delta.payload.parts
         parts = [Part(first.arrays, msgspec.json.encode(delta.header).decode()), *rest]
