@@ -7,7 +7,6 @@ import gradientmail as gm
 from gradientmail.errors import RunNotFoundError, StalledError, SupersededError
 from gradientmail.mailbox.memory import MemoryMailbox
 from gradientmail.runtime import leaving
-from gradientmail.runtime.send.deltas import State
 from gradientmail.testing import Faults, FaultyMailbox
 from support.runs import (
     POLL,
@@ -197,17 +196,21 @@ def test_the_environment_gives_the_mailbox_and_the_id_unless_they_are_passed(tmp
         assert list(leases(tmp_path / "passed")) == ["passed"]
 
 
-def test_deltas_that_a_lone_leaver_holds_for_later_rounds_do_not_block_the_next(monkeypatch):
+@pytest.mark.parametrize("done", [0, 1])
+def test_deltas_that_a_lone_leaver_holds_for_later_rounds_do_not_block_the_next(monkeypatch, done):
     """That happens when another node has closed some rounds while the leaver was encoding."""
-    may_send = leaving._Flush._may_send
-    overtaken = []
+    send_parting = leaving._Flush._send_parting
+    has_work = leaving._Flush._has_work
+    first = [2, 3]
 
-    def next_goes_third(flush, is_next):
-        if flush._node.deltas.count(State.UPLOADING) >= 2:
-            overtaken.append(True)
-        return may_send(flush, is_next) and bool(overtaken or not is_next)
+    def last_two_go_first(flush):
+        if not (first and flush._node.presence.leaving):
+            send_parting(flush)
+        elif flush._trainer.has_room():
+            flush._trainer.send(first.pop(), parting=True)
 
-    monkeypatch.setattr(leaving._Flush, "_may_send", next_goes_third)
+    monkeypatch.setattr(leaving._Flush, "_send_parting", last_two_go_first)
+    monkeypatch.setattr(leaving._Flush, "_has_work", lambda f, n: n >= done and has_work(f, n))
     arrays = {name: np.zeros(10, np.float32) for name in "abcd"}
     algorithm = gm.DiLoCo(sync_every=100, fragments=4)
     options = gm.Options(close_timeout=30)
@@ -218,4 +221,4 @@ def test_deltas_that_a_lone_leaver_holds_for_later_rounds_do_not_block_the_next(
         session.step()
 
     gm.load(stored := {name: np.zeros(10, np.float32) for name in "abcd"}, mailbox)
-    assert overtaken and [array[0] for array in stored.values()] == [1] * 4
+    assert not first and sum(array[0] for array in stored.values()) == 4 - done

@@ -133,16 +133,19 @@ class _Flush:
     def _send_parting(self) -> None:
         node = self._node
         head = node.log.head
+        # The rounds before the first fragment that is owed need nothing from this learner.
+        is_next = True
         for round in range(head + 1, head + 1 + self._fragments):
             fragment = round % self._fragments
             if node.deltas.busy(fragment):
                 self._owed.add(fragment)
             elif self._has_work(fragment):
                 self._owed.add(fragment)
-                if node.presence.leaving and self._may_send(is_next=round == head + 1):
+                if node.presence.leaving and self._may_send(is_next):
                     self._trainer.send(fragment, parting=True)
             else:
                 self._owed.discard(fragment)
+            is_next = is_next and fragment not in self._owed
 
     def _has_work(self, fragment: int) -> bool:
         uncommitted = self._trainer.accounts[fragment].since.steps < self._node.odometer.steps
