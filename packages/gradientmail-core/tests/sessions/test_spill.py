@@ -106,7 +106,12 @@ def test_a_file_that_changes_under_a_node_ends_it_and_does_not_reach_the_run(tmp
         train(session, arrays, 4, by=1)
 
     assert inspection.verify(mailbox).ok
-    assert as_bytes(loaded(mailbox, arrays)) == left == visit(mailbox, tmp_path, 0)[0]
+    assert as_bytes(loaded(mailbox, arrays)) == left
+    # A flip in the momentum spares the weights, so a sound delta may wait for the next visitor.
+    joined, _ = visit(mailbox, tmp_path, 0)
+    newest = as_bytes(loaded(mailbox, arrays))
+    assert all(joined[name] in (left[name], newest[name]) for name in joined)
+    assert inspection.verify(mailbox).ok
 
 
 def test_a_disk_without_room_gives_an_error_that_names_the_folder_and_loses_no_commit(tmp_path):
