@@ -11,7 +11,7 @@ class Handler(BaseHTTPRequestHandler):
         self.rfile.read(int(self.headers.get("Content-Length", 0)))
         self.server.requests.append(self)
         self.server.gate.wait()
-        if self.server.status is None:
+        if self.server.status is None or len(self.server.requests) in self.server.hangs_up_on:
             return
         self.send_response(self.server.status)
         self.send_header("Content-Length", str(self.server.length or len(self.server.body)))
@@ -28,9 +28,13 @@ class Handler(BaseHTTPRequestHandler):
 
 
 class Scripted(ThreadingHTTPServer):
-    """A ``status`` of None hangs up, ``length`` overstates the body, ``gate`` delays answers."""
+    """A ``status`` of None hangs up, ``length`` overstates the body, ``gate`` delays answers.
+
+    It also hangs up on the requests in ``hangs_up_on``, which are counted from 1.
+    """
 
     status, body, length = 200, b"", None
+    hangs_up_on = ()
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)

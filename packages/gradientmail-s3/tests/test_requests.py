@@ -157,6 +157,29 @@ def test_a_failure_is_one_request_and_one_line_with_no_credential(
     assert caught.value.__context__ is None
 
 
+@pytest.mark.parametrize("name", REQUESTS)
+def test_a_request_is_repeated_once_if_a_store_that_has_answered_hangs_up(server, mailbox, name):
+    deleted = b"<DeleteResult><Deleted><Key>run/a</Key></Deleted></DeleteResult>"
+    server.body = deleted if name == "delete" else page([])
+    server.hangs_up_on = (2, 4, 5)
+    answer = REQUESTS[name](mailbox)
+
+    assert REQUESTS[name](mailbox) == answer
+    with pytest.raises(MailboxUnavailableError, match="connection broke") as caught:
+        REQUESTS[name](mailbox)
+
+    assert len(server.requests) == 5
+    assert caught.value.__context__ is None
+
+
+def test_a_store_that_has_answered_and_is_now_busy_is_not_asked_twice(server, mailbox):
+    mailbox.put_sync("key", b"x")
+    server.status = 503
+    with pytest.raises(MailboxUnavailableError):
+        mailbox.put_sync("key", b"x")
+    assert len(server.requests) == 2
+
+
 def test_a_store_without_create_once_is_named_as_such(server, mailbox):
     server.status = 501
     with pytest.raises(MailboxError, match="refuses create-once") as caught:

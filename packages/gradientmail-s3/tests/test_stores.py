@@ -3,6 +3,7 @@
 import base64
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from obstore.store import LocalStore, MemoryStore
@@ -78,6 +79,19 @@ def test_a_wrong_key_is_final_and_is_not_shown(request, monkeypatch, fixture, va
             attempt(open_mailbox(url))
         assert type(caught.value) is MailboxError
         assert wrong not in str(caught.value)
+
+
+def test_the_read_after_a_refused_create_never_fails(minio_url):
+    def lose_and_read_back(_):
+        mailbox = open_mailbox(minio_url)
+        return {
+            (mailbox.create_sync("key", bytes(4096)), bytes(mailbox.get_sync("key")))
+            for _ in range(50)
+        }
+
+    open_mailbox(minio_url).put_sync("key", b"first")
+    with ThreadPoolExecutor(6) as pool:
+        assert list(pool.map(lose_and_read_back, range(6))) == [{(False, b"first")}] * 6
 
 
 def test_an_outage_is_passing_and_the_same_mailbox_works_after_it(own_minio):

@@ -91,6 +91,12 @@ def is_missing_key(error: Exception) -> bool:
     return isinstance(error, FileNotFoundError) and _code(str(error)) not in _BY_CODE
 
 
+def hung_up(error: Exception) -> bool:
+    """Whether an open connection ended before the answer began."""
+    text = str(error)
+    return "SendRequest" in text and not any(sign in text for sign in _NO_ANSWER)
+
+
 def diagnose(error: Exception, verb: str, worked_before: bool) -> Failure:
     """What ``error`` means. ``worked_before`` tells an outage from a setup that never worked."""
     text = str(error)

@@ -14,7 +14,7 @@ from obstore.store import MemoryStore
 
 from gradientmail.errors import MailboxError, MailboxUnavailableError
 from gradientmail.mailbox import BlockingMailbox, Data, Entry, check_size, pages
-from gradientmail_s3._failures import diagnose, is_missing_key
+from gradientmail_s3._failures import diagnose, hung_up, is_missing_key
 
 if TYPE_CHECKING:
     from obstore import ObjectMeta, PutMode
@@ -158,7 +158,7 @@ class ObjectStoreMailbox(BlockingMailbox):
                 " Start the process with multiprocessing's 'spawn' method."
             )
         try:
-            result = call()
+            result = _again_if_hung_up(call) if self._worked else call()
         except (BaseError, OSError, ValueError, NotImplementedError) as error:
             failure = diagnose(error, verb, self._worked)
         else:
@@ -168,6 +168,19 @@ class ObjectStoreMailbox(BlockingMailbox):
         awaits_renewal = failure.of_credentials and self._renewable and self._worked
         kind = MailboxUnavailableError if failure.passing or awaits_renewal else MailboxError
         raise kind(f"Cannot {verb} {what} in {self._where}: {failure.reason}.")
+
+
+def _again_if_hung_up(call: Callable[[], _T]) -> _T:
+    """Make a request, twice if need be: a kept connection may be closed just as it is used again.
+
+    Stores close idle ones. MinIO also closes one, without notice, after it has refused a create.
+    """
+    try:
+        return call()
+    except BaseError as error:
+        if not hung_up(error):
+            raise
+    return call()
 
 
 def _entry(meta: "ObjectMeta") -> Entry:
