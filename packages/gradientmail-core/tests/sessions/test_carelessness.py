@@ -92,8 +92,8 @@ def test_a_session_that_has_ended_holds_no_arrays(tmp_path, monkeypatch, caplog,
     caplog.set_level(logging.ERROR, "gradientmail")
     mappings = weakref.WeakSet()
 
-    def mapped(length, map_pages=memory._mapped):
-        mappings.add(pages := map_pages(length))
+    def mapped(length, margin, map_pages=memory.mapped):
+        mappings.add(pages := map_pages(length, margin))
         return pages
 
     def held():
@@ -101,7 +101,7 @@ def test_a_session_that_has_ended_holds_no_arrays(tmp_path, monkeypatch, caplog,
 
     # Whatever a first session imports is not to be counted.
     join(model(), MemoryMailbox(), codec=codec).close()
-    monkeypatch.setattr(memory, "_mapped", mapped)
+    monkeypatch.setattr(memory, "mapped", mapped)
     arrays = model(size=1_000_000)
     gc.disable()
     tracemalloc.start()

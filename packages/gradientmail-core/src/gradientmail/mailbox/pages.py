@@ -24,9 +24,9 @@ def joined(chunks: Iterable[Data], size: int) -> bytes | memoryview:
     return memoryview(pages)[: pages.tell()]
 
 
-def mapped(size: int) -> mmap.mmap:
-    """So many bytes of private memory."""
-    pages = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
+def mapped(size: int, margin: int = 0) -> mmap.mmap:
+    """So many bytes of private memory, and a margin behind them that may stay unused."""
+    pages = mmap.mmap(-1, size + margin, access=mmap.ACCESS_COPY)
     with contextlib.suppress(AttributeError, OSError):
-        pages.madvise(mmap.MADV_HUGEPAGE)
+        pages.madvise(mmap.MADV_HUGEPAGE, 0, size)
     return pages

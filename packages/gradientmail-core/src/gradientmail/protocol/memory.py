@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 import numpy as np
 from numpy.typing import NDArray
 
+from gradientmail.mailbox.pages import mapped
 from gradientmail.serialization import Floats
 
 _SMALL = 1 << 18
@@ -78,7 +79,8 @@ def _recycled(free: deque[mmap.mmap], dtype: np.dtype[Any], size: int) -> NDArra
     length = size * dtype.itemsize
     if length < _SMALL:
         return np.empty(size, dtype)
-    pages = _reused(free, length) or _mapped(length)
+    # The margin lets a slightly larger fragment use them later, and costs nothing until then.
+    pages = _reused(free, length) or mapped(length, margin=length // 8)
     array = np.frombuffer(pages, dtype, size)
     weakref.finalize(array, free.append, pages).atexit = False
     return array
@@ -91,11 +93,3 @@ def _reused(free: deque[mmap.mmap], length: int) -> mmap.mmap | None:
                 return pages
             free.append(pages)
     return None
-
-
-def _mapped(length: int) -> mmap.mmap:
-    # The margin lets a slightly larger fragment use it later, and costs nothing until then.
-    pages = mmap.mmap(-1, length + length // 8, access=mmap.ACCESS_COPY)
-    with contextlib.suppress(AttributeError, OSError):
-        pages.madvise(mmap.MADV_HUGEPAGE, 0, length)
-    return pages
