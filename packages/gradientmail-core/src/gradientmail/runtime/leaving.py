@@ -153,14 +153,21 @@ class _Flush:
 
     def _may_send(self, is_next: bool) -> bool:
         """Whether there is memory for one more delta."""
+        held = sum(map(self._node.deltas.busy, range(self._fragments)))
+        if self._trainer.has_room() and held <= UPLOADS:
+            return True
+        # The other deltas wait behind the next round's, so that one goes unless room is coming.
+        return is_next and not self._room_is_coming()
+
+    def _room_is_coming(self) -> bool:
+        """Whether memory will come free without another round."""
+        node = self._node
         fragments = range(self._fragments)
-        if self._trainer.has_room():
-            if sum(map(self._node.deltas.busy, fragments)) <= UPLOADS:
-                return True
-        elif not self._node.handoff.has_blank or any(map(self._node.outbox.is_sending, fragments)):
-            return False
-        # The others wait behind the next round's delta, so it goes unless room is on its way.
-        return is_next and not any(map(self._being_settled, fragments))
+        if not node.handoff.has_blank:
+            return True
+        if not self._trainer.has_room() and any(map(node.outbox.is_sending, fragments)):
+            return True
+        return any(map(self._being_settled, fragments))
 
     def _being_settled(self, fragment: int) -> bool:
         """Whether it has a delta, and a round that only remains to be replayed."""
