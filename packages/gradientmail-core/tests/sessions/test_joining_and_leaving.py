@@ -1,10 +1,12 @@
 import threading
+import time
 
 import numpy as np
 import pytest
 
 import gradientmail as gm
 from gradientmail.errors import RunNotFoundError, StalledError, SupersededError
+from gradientmail.mailbox.folder import FolderMailbox
 from gradientmail.mailbox.memory import MemoryMailbox
 from gradientmail.runtime import leaving
 from gradientmail.testing import Faults, FaultyMailbox
@@ -222,3 +224,50 @@ def test_deltas_that_a_lone_leaver_holds_for_later_rounds_do_not_block_the_next(
 
     gm.load(stored := {name: np.zeros(10, np.float32) for name in "abcd"}, mailbox)
     assert not first and sum(array[0] for array in stored.values()) == 4 - done
+
+
+class HoldsDeltas(FolderMailbox):
+    """A slow uplink: no delta lands until a moment after ``release`` is set."""
+
+    def __init__(self, path):
+        super().__init__(path)
+        self.release = threading.Event()
+        self.begun = []
+        self.landed = []
+
+    def put_sync(self, key, data):
+        if key.startswith("deltas/"):
+            self.begun.append(key)
+            self.release.wait()
+            time.sleep(0.2)
+            super().put_sync(key, data)
+            self.landed.append(key)
+        else:
+            super().put_sync(key, data)
+
+
+def test_an_upload_that_is_no_longer_needed_does_not_land_after_close(tmp_path):
+    mailbox = HoldsDeltas(tmp_path)
+    arrays = model()
+
+    def release_on_leaving(event):
+        if isinstance(event, gm.events.Left):
+            mailbox.release.set()
+
+    with join(arrays, mailbox, on_event=release_on_leaving) as session:
+        wait_until(lambda: train(session, arrays, 1) or mailbox.begun)
+
+    assert sorted(mailbox.landed) == sorted(mailbox.begun)
+
+
+def test_an_upload_that_hangs_and_is_no_longer_needed_does_not_fail_close(tmp_path):
+    mailbox = HoldsDeltas(tmp_path)
+    arrays = model()
+    try:
+        with join(arrays, mailbox) as session:
+            wait_until(lambda: train(session, arrays, 1) or mailbox.begun)
+
+        assert not mailbox.landed
+        assert as_bytes(loaded(mailbox, arrays)) == as_bytes(arrays)
+    finally:
+        mailbox.release.set()

@@ -13,6 +13,7 @@ from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
 from gradientmail.errors import GradientMailError
+from gradientmail.mailbox.threads import outlast_writes
 from gradientmail.runtime.host import Host
 
 T = TypeVar("T")
@@ -100,6 +101,10 @@ class Background(Host):
             return future.result()
         finally:
             future.cancel()
+
+    def outlast_writes(self) -> None:
+        """Give the writes that were cancelled a moment to end, as their threads go on."""
+        outlast_writes(self._loop, _JOIN_SECONDS)
 
     def stop(self) -> None:
         """End the threads. A worker that is still busy is left to end by itself."""

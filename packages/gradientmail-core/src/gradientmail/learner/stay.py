@@ -107,6 +107,8 @@ class Stay:
         drive(leaving.leave(self.trainer, timeout, exempt=tenancy.on_this_thread()))
         if self.saver:
             self.saver.save_last()
+        # The caller may move or remove the run next, which a write that lands late would disturb.
+        self.background.outlast_writes()
         member = self.trainer.node.member
         anchors = [account.anchor for account in self.trainer.accounts]
         round = round_held(member.run, anchors)

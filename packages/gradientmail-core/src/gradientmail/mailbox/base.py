@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from gradientmail.errors import CorruptObjectError
-from gradientmail.mailbox._threads import on_own_thread
+from gradientmail.mailbox.threads import on_own_thread, write_on_own_thread
 
 Data: TypeAlias = bytes | bytearray | memoryview
 
@@ -95,13 +95,13 @@ class BlockingMailbox(Mailbox):
         return await on_own_thread(self.get_sync, key, limit)
 
     async def put(self, key: str, data: Data) -> None:
-        await on_own_thread(self.put_sync, key, data)
+        await write_on_own_thread(self.put_sync, key, data)
 
     async def create(self, key: str, data: Data) -> bool:
-        return await on_own_thread(self.create_sync, key, data)
+        return await write_on_own_thread(self.create_sync, key, data)
 
     async def delete(self, keys: Sequence[str]) -> None:
-        await on_own_thread(self.delete_sync, keys)
+        await write_on_own_thread(self.delete_sync, keys)
 
     async def list(self, prefix: str = "", limit: int | None = None) -> Sequence[Entry]:
         return await on_own_thread(self.list_sync, prefix, limit)

@@ -3,10 +3,15 @@
 import _thread
 import asyncio
 import contextlib
+import threading
+import time
 from collections.abc import Callable
 from typing import TypeVar
 
 _T = TypeVar("_T")
+
+# For each write that has not returned, an event for when it does, and the loop that asked for it.
+_writes: dict[threading.Event, asyncio.AbstractEventLoop] = {}
 
 
 async def on_own_thread(call: Callable[..., _T], *arguments: object) -> _T:
@@ -38,3 +43,26 @@ async def on_own_thread(call: Callable[..., _T], *arguments: object) -> _T:
     except RuntimeError:  # No thread starts once the interpreter is exiting.
         work()
     return await future
+
+
+async def write_on_own_thread(call: Callable[..., _T], *arguments: object) -> _T:
+    """Like ``on_own_thread``, for a call that ``outlast_writes`` should wait for."""
+    returned = threading.Event()
+    _writes[returned] = asyncio.get_running_loop()
+
+    def write() -> _T:
+        try:
+            return call(*arguments)
+        finally:
+            del _writes[returned]
+            returned.set()
+
+    return await on_own_thread(write)
+
+
+def outlast_writes(loop: asyncio.AbstractEventLoop, seconds: float) -> None:
+    """Block until the writes that ``loop`` has begun have returned, or for ``seconds`` at most."""
+    deadline = time.monotonic() + seconds
+    for returned, owner in _writes.copy().items():
+        if owner is loop:
+            returned.wait(max(deadline - time.monotonic(), 0))
