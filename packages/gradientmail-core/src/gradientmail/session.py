@@ -33,8 +33,8 @@ class Session(Learner):
             The default is ``$GRADIENTMAIL_LEARNER_ID``, or else a new name.
         on_event: Called with each ``gradientmail.events.Event``, mostly on a background thread.
             It should return quickly.
-        backend: The array library for codecs and merges: ``numpy``, ``torch``, ``mlx`` or a
-            ``Backend``.
+        backend: The array library for codecs and merges: ``numpy``, ``numba``, ``torch``, ``mlx``
+            or a ``Backend``.
         poll_interval: Seconds between looks at the mailbox. By default they follow the run's pace.
         options: Roles, deadlines and retention.
         preflight: A loss and gradients that the founder records, and joiners must reproduce.

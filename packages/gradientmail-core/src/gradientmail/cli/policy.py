@@ -17,7 +17,7 @@ def policy(
     ],
     learner: Annotated[str, typer.Argument(metavar="ID", help="The contributor's learner_id.")],
 ) -> None:
-    """Print an S3 access policy for a key that can add work to a run, and cannot harm it."""
+    """Print an S3 access policy for a key that can add work to a run, but not delete it."""
     match = re.fullmatch(r"s3://([A-Za-z0-9._-]+)((?:/[^/*?$]+)*)/*", url.strip(), re.IGNORECASE)
     if match is None:
         raise ConfigurationError(
