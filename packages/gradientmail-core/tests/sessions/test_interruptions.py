@@ -51,6 +51,39 @@ def test_sigterm_does_not_cut_the_closing_flush_short(mailbox, handled):
     assert (committed_steps(records(mailbox), "solo"), handled) == (5, [signal.SIGTERM])
 
 
+@pytest.mark.parametrize("inside_another_error", [False, True])
+def test_a_second_sigterm_on_the_way_to_the_flush_does_not_prevent_it(
+    mailbox, handled, monkeypatch, inside_another_error
+):
+    """Slurm signals a learner, and a moment later its launcher does so too."""
+
+    def hurry_after_an_echo(hurry=gm.Session.hurry):
+        if inside_another_error:
+            try:
+                raise OSError("a worker is gone")
+            except OSError:
+                signal.raise_signal(signal.SIGTERM)
+        else:
+            signal.raise_signal(signal.SIGTERM)
+        return hurry(session)
+
+    session = join(arrays := model(), mailbox, **NOTHING_DUE)
+    monkeypatch.setattr(session, "hurry", hurry_after_an_echo)
+    with pytest.raises(SystemExit, match="143"), session:
+        train(session, arrays, 5)
+        signal.raise_signal(signal.SIGTERM)
+
+    assert (committed_steps(records(mailbox), "solo"), handled) == (5, [signal.SIGTERM])
+    assert not leases(mailbox)
+
+
+def test_a_second_sigterm_acts_if_the_first_was_swallowed(mailbox, handled):
+    with pytest.raises(SystemExit), join(model(), mailbox, **NOTHING_DUE):
+        for _ in range(2):
+            with pytest.raises(SystemExit):
+                signal.raise_signal(signal.SIGTERM)
+
+
 def test_a_sigterm_that_was_swallowed_is_raised_again_by_the_next_step(mailbox, handled):
     with pytest.raises(SystemExit), join(arrays := model(), mailbox, **NOTHING_DUE) as session:
         train(session, arrays, 5)

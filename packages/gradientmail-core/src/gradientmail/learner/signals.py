@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import os
 import signal
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -129,11 +130,25 @@ class SignalGuard:
             self.interrupted = True
             (previous if callable(previous) else signal.default_int_handler)(number, frame)
         else:
-            self.terminated = True
-            if self._hurry is not None:
-                self._hurry()
-            elif isinstance(getattr(previous, "__self__", None), SignalGuard):
-                # An outer session may be in the middle of a step.
-                previous(number, frame)
-            else:
-                self.exit_if_terminated()
+            self._terminate(previous, frame)
+
+    def _terminate(self, previous: Any, frame: FrameType | None) -> None:
+        if self.terminated and _exiting():
+            # The first one is on its way to the flush, and a new exception would jump past that.
+            return
+        self.terminated = True
+        if self._hurry is not None:
+            self._hurry()
+        elif isinstance(getattr(previous, "__self__", None), SignalGuard):
+            # An outer session may be in the middle of a step.
+            previous(signal.SIGTERM, frame)
+        else:
+            self.exit_if_terminated()
+
+
+def _exiting() -> bool:
+    """Whether this thread is cleaning up after a ``SystemExit``."""
+    error = sys.exception()
+    while error is not None and not isinstance(error, SystemExit):
+        error = error.__context__
+    return error is not None
