@@ -7,7 +7,7 @@ import mlx.optimizers
 import mlx_lm
 from common import ACCUMULATION, ALGORITHM, BATCH, TEXT, parser, windows
 from mlx_lm.models import llama
-from mlx_lm.tuner import TrainingArgs, linear_to_lora_layers, train
+from mlx_lm.tuner import TrainingArgs, evaluate, linear_to_lora_layers, train
 from mlx_lm.tuner.callbacks import TrainingCallback
 
 import gradientmail as gm
@@ -39,10 +39,16 @@ def load(name: str | None):
     return llama.Model(arguments), windows()
 
 
+def loss_on_a_sample(model, data) -> float:
+    """Always of the same examples. The losses of single batches differ too much to compare."""
+    return evaluate(model, data[::20], BATCH, num_batches=-1)
+
+
 command_line = parser(__doc__)
 command_line.add_argument("--model", help="a name for mlx_lm.load (default: a tiny random Llama)")
 options = command_line.parse_args()
-model, data = load(options.model)
+model, texts = load(options.model)
+data = [(window, 0) for window in texts]
 model.freeze()
 linear_to_lora_layers(model, num_layers=1, config={"rank": 4, "scale": 4.0, "dropout": 0.0})
 Path(options.output).mkdir(parents=True, exist_ok=True)
@@ -53,6 +59,7 @@ settings = TrainingArgs(
     steps_per_report=ACCUMULATION,
     adapter_file=Path(options.output) / "adapters.safetensors",
 )
+before = loss_on_a_sample(model, data)
 with gm.Session(
     model, mailbox=options.mailbox, algorithm=ALGORITHM, learner_id=options.id
 ) as session:
@@ -60,8 +67,9 @@ with gm.Session(
     train(
         model,
         mlx.optimizers.Adam(learning_rate=3e-3),
-        [(window, 0) for window in data],
+        data,
         args=settings,
         training_callback=Report(session, settings.iters),
     )
 print(session.progress)
+print(f"loss {before:.3f} -> {loss_on_a_sample(model, data):.3f}")

@@ -1,5 +1,7 @@
 """The callbacks inside the real trainers, and the examples as two processes each."""
 
+import re
+
 import pytest
 
 import gradientmail as gm
@@ -195,8 +197,8 @@ def test_lightning_leaves_the_run_when_training_fails(fit, tmp_path):
 def test_two_processes_of_an_example_train_together(start, tmp_path, example, library):
     pytest.importorskip(library)
     command = (f"examples/trainers/train_{example}.py", tmp_path / "run", "--learners", 2)
-    for process in [start(*command, "--id", name, "--output", tmp_path / name) for name in "ab"]:
-        process.finish()
+    processes = [start(*command, "--id", name, "--output", tmp_path / name) for name in "ab"]
+    printed = [process.finish() for process in processes]
     log = records(tmp_path / "run")
     for fragment in (0, 1):
         steps = [committed_steps(log, name, fragment) for name in "ab"]
@@ -207,7 +209,14 @@ def test_two_processes_of_an_example_train_together(start, tmp_path, example, li
             assert steps == [40, 40]
     assert any(len(record.participants) == 2 for record in log)
     losses = [p.loss for record in log for p in record.participants if p.loss]
-    assert losses[-1] < losses[0]
+    if library == "mlx_lm":
+        # Its adapters gain less than two batches differ, so it measures on fixed examples.
+        assert losses
+        for text in printed:
+            before, after = re.search(r"loss ([\d.]+) -> ([\d.]+)", text).groups()
+            assert float(after) < float(before)
+    else:
+        assert losses[-1] < losses[0]
 
 
 def test_hugging_face_flushes_before_the_best_model_is_loaded_in_any_order_of_events(
