@@ -11,8 +11,7 @@ TOOLS := .tools
 CONSTRAINTS := requirements/constraints.txt
 REQUIREMENTS := $(filter-out $(CONSTRAINTS),$(wildcard requirements/*.txt))
 INSTALL := -m pip install --quiet --disable-pip-version-check --no-compile -c $(CONSTRAINTS)
-PACKAGE_CHECKS := check-core check-core-newest check-core-lowest check-mlx check-torch check-s3 check-gcs \
-	check-jax
+PACKAGE_CHECKS := check-core-newest check-core-lowest check-mlx check-torch check-s3 check-gcs check-jax
 
 # Installs compile nothing ahead, so without a cache every process would compile torch again.
 unexport PYTHONDONTWRITEBYTECODE
@@ -21,7 +20,7 @@ export TEXT
 export PATH := $(PATH):$(CURDIR)/$(TOOLS)/conda/bin:$(CURDIR)/$(TOOLS)/npm/node_modules/.bin
 
 .PHONY: help demo test test-slow lint format lint-workflows soak check-gpu bench bench-quality venv tools \
-	wheels check-packages $(PACKAGE_CHECKS) check-install clean
+	wheels check-packages check-core $(PACKAGE_CHECKS) check-install clean
 
 help:
 	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/\1|\2/p' Makefile | awk -F'|' '{printf "%-16s%s\n", $$1, $$2}'
@@ -61,6 +60,7 @@ bench: .venv-bench/.installed ## Measure speed, traffic and memory (needs MinIO:
 bench-quality: .venv-bench/.installed ## Measure held-out loss
 	.venv-bench/bin/python -m benchmarks.quality $(ARGS)
 
+# Core runs at both ends of what it supports. `make test` covers what lies between.
 check-packages: $(PACKAGE_CHECKS) ## Test each wheel alone, in a clean environment
 
 check-core check-mlx check-torch check-s3 check-gcs check-jax: check-%: wheels

@@ -103,6 +103,8 @@ BUGS = {
     "finishers wait for nobody": (Roster, "unfinished", lambda _: set(), "different models"),
     "leases never run out": (Roster, "_overdue", lambda *_: 0, "did not resume"),
 }  # fmt: skip
+# Few seeds show this bug, and a search from 0 takes a minute to reach one.
+FIRST_SEEDS = {"late deltas count in full": 50}
 
 
 @pytest.mark.parametrize("bug", BUGS)
@@ -110,7 +112,8 @@ def test_the_checks_catch_a_planted_bug(monkeypatch, bug):
     owner, name, broken, symptom = BUGS[bug]
     monkeypatch.setattr(owner, name, broken)
 
-    assert any(symptom in " ".join(simulate(seed).violations) for seed in range(100))
+    seeds = range(FIRST_SEEDS.get(bug, 0), 100)
+    assert any(symptom in " ".join(simulate(seed).violations) for seed in seeds)
 
 
 @pytest.mark.parametrize("settings", [{}, {"fragments": 1, "sync_every": 10}], ids=str)
