@@ -167,3 +167,29 @@ async def test_a_lone_learner_loses_nothing_to_an_empty_round_before_its_delta()
 
     assert not world.store.log[0].participants
     assert committed(worker) == [25]
+
+
+@simulated
+async def test_after_a_discounted_delta_the_next_holds_steps_on_the_committed_model():
+    world = World(fragments=1)
+    sleeper = await joined(world, "sleeper")
+    await steps(sleeper, 18)
+    worker = world.start("worker")
+    await asyncio.sleep(10 * CYCLE)
+    await leave(worker)
+    await asyncio.sleep(10 * CYCLE)
+    first = len(world.store.log)
+    # By the time that one delta is committed, the next is overdue.
+    delay_deltas(sleeper, 2.5 * CYCLE)
+    sleeper.hung = False
+    # The model gives up the discounted work when it takes the commit.
+    while committed(sleeper)[0] > sleeper.steps - 1:
+        await asyncio.sleep(0.01)
+    at_commit = sleeper.steps
+    await asyncio.sleep(5 * CYCLE)
+    await world.finish()
+
+    (discounted,), (following,) = (r.participants for r in world.store.log[first : first + 2])
+    assert discounted.age > 1
+    assert not discounted.late
+    assert following.taken - at_commit >= 5

@@ -45,7 +45,7 @@ def test_the_invariants_hold_under_faults(first):
     )
 
 
-@pytest.mark.parametrize("seed", [645, 1015, 2251, 3201, 4863])
+@pytest.mark.parametrize("seed", [645, 1015, 1675, 1850, 2251, 3201, 4863])
 def test_the_invariants_hold_on_later_seeds_that_reach_rare_paths(seed):
     assert simulate(seed).violations == ()
 

@@ -99,7 +99,7 @@ class Outbox:
                 return self._rejected(round, fragment, outcome)
             if isinstance(outcome, Participant):
                 if reset_to is None or reset_to >= record.version:
-                    return await self._listed(record, delta)
+                    return await self._listed(record, outcome, delta)
             elif not stored and not delta.header.absolute:
                 self._allow_more_time(fragment)
             return Settlement(round)
@@ -214,7 +214,7 @@ class Outbox:
                 if not present and head + 1 == run.next_round(key.fragment, head):
                     await run.upload(key.stem, parts)
 
-    async def _listed(self, record: RoundRecord, delta: Delta) -> Settlement:
+    async def _listed(self, record: RoundRecord, entry: Participant, delta: Delta) -> Settlement:
         fragment = delta.key.fragment
         self._rejections[fragment] = 0
         if delta.header.parting:
@@ -227,8 +227,7 @@ class Outbox:
             self._residuals[fragment] = await asyncio.to_thread(
                 residual_after, self._residuals[fragment], delta.work, delta.payload, kept
             )
-        late = record.round > delta.key.round
-        settlement = Settlement.listed(record, algorithm, delta.work, late)
+        settlement = Settlement.listed(record, algorithm, delta.work, entry)
         return dataclasses.replace(settlement, empty_before=self._empty_rounds_before(record))
 
     def _empty_rounds_before(self, record: RoundRecord) -> int:

@@ -89,8 +89,8 @@ class Account:
         """
         sent = self._drafted.steps - self.since.steps
         carried = now.steps - self._drafted.steps
-        if settlement.late:
-            # Until this commit the model held the late work and also the others', and its steps
+        if settlement.behind:
+            # Until this commit the model held the old work and also the others', and its steps
             # took back the surplus. Sent at once, they would take back the others' work.
             self.recovered_at = now.steps + int(
                 SLIVER * min(carried, self._log.algorithm.sync_every)

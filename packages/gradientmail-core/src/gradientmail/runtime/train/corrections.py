@@ -13,7 +13,7 @@ from gradientmail.kernels import kernels_for
 from gradientmail.kernels.threads import spread, threads_for
 from gradientmail.protocol.layout import Layout, Segment
 from gradientmail.protocol.payload import Payload, piece_norms
-from gradientmail.protocol.records import RoundRecord
+from gradientmail.protocol.records import Participant, RoundRecord
 from gradientmail.protocol.replica import Replica
 from gradientmail.serialization import Floats, ParameterSpec
 
@@ -30,7 +30,7 @@ class Settlement:
         keep: The share of the local weights that stays. At 1 they move with the anchor.
         own: The committed work, which the local weights give up.
         most_steps: The steps in the longest delta that the round merged.
-        late: Whether the delta missed the round that it was meant for.
+        behind: Whether the delta missed the round that it was meant for, or was stale.
         empty_before: How many of the fragment's rounds just before this one merged nothing.
     """
 
@@ -39,17 +39,20 @@ class Settlement:
     keep: float = 1.0
     own: Payload | None = None
     most_steps: int = 0
-    late: bool = False
+    behind: bool = False
     empty_before: int = 0
 
     @classmethod
-    def listed(cls, record: RoundRecord, algorithm: DiLoCo, work: Payload, late: bool) -> Self:
-        """For a delta that was merged."""
-        most_steps = max(entry.steps for entry in record.participants)
+    def listed(
+        cls, record: RoundRecord, algorithm: DiLoCo, work: Payload, entry: Participant
+    ) -> Self:
+        """For a delta that was merged, which ``entry`` describes."""
+        most_steps = max(other.steps for other in record.participants)
+        behind = entry.late or entry.age >= 1
         if algorithm.alignment == "carry":
-            return cls(record.round, committed=True, own=work, most_steps=most_steps, late=late)
+            return cls(record.round, committed=True, own=work, most_steps=most_steps, behind=behind)
         keep = algorithm.blend if algorithm.alignment == "blend" else 0.0
-        return cls(record.round, committed=True, keep=keep, most_steps=most_steps, late=late)
+        return cls(record.round, committed=True, keep=keep, most_steps=most_steps, behind=behind)
 
 
 @dataclass(frozen=True)
