@@ -219,6 +219,15 @@ def test_two_processes_of_an_example_train_together(start, tmp_path, example, li
         assert losses[-1] < losses[0]
 
 
+def test_hugging_face_sends_the_loss_of_the_very_step_whenever_it_logs(make, tmp_path):
+    algorithm = gm.DiLoCo(sync_every=4, fragments=1, overlap_steps=0)
+    trainer, _ = make(Regression(), algorithm=algorithm, logging_steps=1)
+    trainer.train()
+    logged = {log["step"]: log["loss"] for log in trainer.state.log_history if "loss" in log}
+    sent = {p.taken: p.loss for record in records(tmp_path / "run") for p in record.participants}
+    assert sent == pytest.approx({step: logged[step] for step in (4, 8, 10)}, abs=1e-4)
+
+
 def test_hugging_face_flushes_before_the_best_model_is_loaded_in_any_order_of_events(
     make, tmp_path
 ):

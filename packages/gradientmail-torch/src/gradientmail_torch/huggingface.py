@@ -62,7 +62,7 @@ class GradientMailCallback(TrainerCallback):
         self._keep_optimizer = keep_optimizer
         self._link = Link(learners, adapter_options, arguments)
         self._batches = 0
-        self._loss: float | None = None
+        self._losses: list[Any] = []
         # The loggers come before this callback, and would miss its additions to a log.
         callbacks = trainer.callback_handler.callbacks
         callbacks.insert(0, _Progress(self._link))
@@ -70,6 +70,8 @@ class GradientMailCallback(TrainerCallback):
         flows = [at for at, one in enumerate(callbacks) if isinstance(one, DefaultFlowCallback)]
         callbacks.insert(max(flows, default=0) + 1, _Ahead(self))
         _wrap(trainer, "train", self._training)
+        # No hook is given a step's loss, and the one that is logged may be hundreds of steps old.
+        _intercept(trainer, "training_step", self._add_loss)
         # Older weights must not pass for work, and no hook is sure to come before they are loaded.
         _wrap(trainer, "_load_best_model", self._closed)
 
@@ -82,7 +84,7 @@ class GradientMailCallback(TrainerCallback):
         trainer = self._trainer
         loader = kwargs["train_dataloader"]
         self._batches = 0
-        self._loss = None
+        self._losses.clear()
         session = self._link.join(
             kwargs["model"],
             deepspeed=trainer.is_deepspeed_enabled,
@@ -105,11 +107,19 @@ class GradientMailCallback(TrainerCallback):
         # Other callbacks may have asked for more.
         self._prepare_for(control)
 
+    def _add_loss(self, training_step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """The Trainer scales the loss of each micro-batch so that their sum is the step's."""
+        loss = training_step(*args, **kwargs)
+        self._losses.append(loss.detach())
+        return loss
+
     def _step(self, args: Any, control: Any) -> None:
         samples = self._samples_in(self._batches + 1, args.world_size)
+        loss = sum(self._losses) if self._losses else None
         self._batches = 0
+        self._losses.clear()
         if not self._trainer.accelerator.optimizer_step_was_skipped:
-            self._link.step(samples, self._loss)
+            self._link.step(samples, loss)
         if self._link.finished:
             # End as the Trainer does at its own last step.
             control.should_training_stop = True
@@ -132,7 +142,7 @@ class GradientMailCallback(TrainerCallback):
         self._link.report(metrics, best, highest=bool(args.greater_is_better))
 
     def on_log(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._loss = kwargs["logs"].get("loss", self._loss)
+        """Does nothing. It is part of the released interface."""
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._link.close()
@@ -213,9 +223,14 @@ class _Progress(TrainerCallback):
 
 def _wrap(trainer: Trainer, method: str, block: Callable[[], AbstractContextManager[None]]) -> None:
     """Have each call of one trainer's method run inside ``block``."""
+    _intercept(trainer, method, functools.partial(_call_inside, block))
+
+
+def _intercept(trainer: Trainer, method: str, handler: Callable[..., Any]) -> None:
+    """Replace one trainer's method with ``handler``, whose first argument is the original."""
     original = getattr(trainer, method)
     # Unlike a closure this can be pickled, as a trainer is for a worker that is spawned.
-    wrapped = functools.partial(_call_inside, block, original)
+    wrapped = functools.partial(handler, original)
     setattr(
         trainer, method, functools.update_wrapper(wrapped, original, ("__name__", "__doc__"), ())
     )
