@@ -21,7 +21,7 @@ from gradientmail.algorithms.outer import OuterStep
 from gradientmail.codecs import codec_named
 
 # Pulls that should add up to 1 may fall short of it by rounding.
-_STALE = 1 - 1e-6
+STALE = 1 - 1e-6
 # A round is still whole after so much of its pull went to others, as to one leaver among many.
 _NEGLIGIBLE = 0.1
 # Work of less than this share of another's steps has corrected little of what the other does.
@@ -51,7 +51,7 @@ class Work:
 
     @property
     def stale(self) -> bool:
-        return self.age >= _STALE
+        return self.age >= STALE
 
     @property
     def worth(self) -> float:

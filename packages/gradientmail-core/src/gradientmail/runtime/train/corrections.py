@@ -8,6 +8,7 @@ from typing import Self
 import numpy as np
 
 from gradientmail.algorithms import DiLoCo
+from gradientmail.algorithms.policy import STALE
 from gradientmail.backends import Backend
 from gradientmail.kernels import kernels_for
 from gradientmail.kernels.threads import spread, threads_for
@@ -48,7 +49,7 @@ class Settlement:
     ) -> Self:
         """For a delta that was merged, which ``entry`` describes."""
         most_steps = max(other.steps for other in record.participants)
-        behind = entry.late or entry.age >= 1
+        behind = entry.late or entry.age >= STALE
         if algorithm.alignment == "carry":
             return cls(record.round, committed=True, own=work, most_steps=most_steps, behind=behind)
         keep = algorithm.blend if algorithm.alignment == "blend" else 0.0
