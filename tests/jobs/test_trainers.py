@@ -219,7 +219,16 @@ def test_two_processes_of_an_example_train_together(start, tmp_path, example, li
         assert losses[-1] < losses[0]
 
 
-def test_hugging_face_sends_the_loss_of_the_very_step_whenever_it_logs(make, tmp_path):
+@pytest.mark.parametrize("overwritten", [False, True])
+def test_hugging_face_sends_the_loss_of_the_very_step_whenever_it_logs(
+    make, tmp_path, monkeypatch, overwritten
+):
+    from transformers import Trainer
+
+    if overwritten:
+        # A CUDA graph returns every micro-batch's loss in the same memory.
+        step, output = Trainer.training_step, torch.zeros(())
+        monkeypatch.setattr(Trainer, "training_step", lambda *args: output.copy_(step(*args)))
     algorithm = gm.DiLoCo(sync_every=4, fragments=1, overlap_steps=0)
     trainer, _ = make(Regression(), algorithm=algorithm, logging_steps=1)
     trainer.train()

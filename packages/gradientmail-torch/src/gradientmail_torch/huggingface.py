@@ -62,7 +62,7 @@ class GradientMailCallback(TrainerCallback):
         self._keep_optimizer = keep_optimizer
         self._link = Link(learners, adapter_options, arguments)
         self._batches = 0
-        self._losses: list[Any] = []
+        self._loss: Any = None
         # The loggers come before this callback, and would miss its additions to a log.
         callbacks = trainer.callback_handler.callbacks
         callbacks.insert(0, _Progress(self._link))
@@ -84,7 +84,7 @@ class GradientMailCallback(TrainerCallback):
         trainer = self._trainer
         loader = kwargs["train_dataloader"]
         self._batches = 0
-        self._losses.clear()
+        self._loss = None
         session = self._link.join(
             kwargs["model"],
             deepspeed=trainer.is_deepspeed_enabled,
@@ -110,14 +110,15 @@ class GradientMailCallback(TrainerCallback):
     def _add_loss(self, training_step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """The Trainer scales the loss of each micro-batch so that their sum is the step's."""
         loss = training_step(*args, **kwargs)
-        self._losses.append(loss.detach())
+        # Add now, into a new tensor: a CUDA graph overwrites this one at the next micro-batch.
+        self._loss = loss.detach() + (0 if self._loss is None else self._loss)
         return loss
 
     def _step(self, args: Any, control: Any) -> None:
         samples = self._samples_in(self._batches + 1, args.world_size)
-        loss = sum(self._losses) if self._losses else None
+        loss = self._loss
         self._batches = 0
-        self._losses.clear()
+        self._loss = None
         if not self._trainer.accelerator.optimizer_step_was_skipped:
             self._link.step(samples, loss)
         if self._link.finished:
