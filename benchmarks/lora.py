@@ -6,7 +6,9 @@ loss is compared.
 
 import logging
 import multiprocessing
+import statistics
 import tempfile
+from collections.abc import Iterable
 
 import torch
 
@@ -15,32 +17,45 @@ from gradientmail import inspection
 
 ROWS = 500
 FLEETS = (2, 4)
+SEEDS = (0, 1, 2)
 LEARNING_RATE = 1e-3
 
 
 def measure() -> dict[str, object]:
-    """The plain trainer, and each fleet."""
-    figures = {}
-    for learners in (1, *FLEETS):
-        with (
-            tempfile.TemporaryDirectory() as url,
-            multiprocessing.get_context("spawn").Pool(learners) as pool,
-        ):
-            loss = pool.starmap(_train, [(url, learners)] * learners, chunksize=1)[0]
-            if learners == 1:
-                figures["one machine"] = {"loss": loss}
-                continue
-            status = inspection.status(url)
-        figures[f"{learners} learners"] = {
-            "loss": loss,
-            "loss ratio": loss / figures["one machine"]["loss"],
-            "steps": status.steps,
-            "cycles": status.rounds / status.fragments,
-        }
+    """The plain trainer, and each fleet. A seed draws the rows and the adapter's first weights."""
+    with multiprocessing.get_context("spawn").Pool(len(SEEDS)) as pool:
+        alone = pool.starmap(_train, [(seed, "", 1, True) for seed in SEEDS], chunksize=1)
+    figures = {"one machine": _by_seed({"loss": loss} for loss in alone)}
+    for learners in FLEETS:
+        runs = (_share(seed, learners, loss) for seed, loss in zip(SEEDS, alone, strict=True))
+        figures[f"{learners} learners"] = _by_seed(runs)
     return figures
 
 
-def _train(url: str, learners: int) -> float:
+def _by_seed(runs: Iterable[dict[str, float]]) -> dict[str, object]:
+    """The means, and each seed's figures."""
+    named = {f"seed {seed}": run for seed, run in zip(SEEDS, runs, strict=True)}
+    each = list(named.values())
+    return {name: statistics.fmean(run[name] for run in each) for name in each[0]} | named
+
+
+def _share(seed: int, learners: int, alone: float) -> dict[str, float]:
+    with (
+        tempfile.TemporaryDirectory() as url,
+        multiprocessing.get_context("spawn").Pool(learners) as pool,
+    ):
+        arguments = [(seed, url, learners, number == 0) for number in range(learners)]
+        loss = pool.starmap(_train, arguments, chunksize=1)[0]
+        status = inspection.status(url)
+    return {
+        "loss": loss,
+        "loss ratio": loss / alone,
+        "steps": status.steps,
+        "cycles": status.rounds / status.fragments,
+    }
+
+
+def _train(seed: int, url: str, learners: int, scores: bool) -> float | None:
     from datasets import Dataset
     from trl import SFTConfig, SFTTrainer
 
@@ -48,7 +63,7 @@ def _train(url: str, learners: int) -> float:
 
     logging.disable(logging.WARNING)
     torch.set_num_threads(1)
-    torch.manual_seed(0)
+    torch.manual_seed(seed)
     task = Lora()
     (windows,) = task.examples()
     rows = windows[torch.randperm(len(windows))[:ROWS]]
@@ -69,4 +84,4 @@ def _train(url: str, learners: int) -> float:
             callback = GradientMailCallback(trainer, mailbox=url, learners=learners)
             trainer.add_callback(callback)
         trainer.train()
-    return float(torch.tensor(task.score(trainer.model)).mean())
+    return float(torch.tensor(task.score(trainer.model)).mean()) if scores else None
