@@ -1,5 +1,6 @@
 """With nothing set, a fleet is never clearly worse than one of its machines alone."""
 
+import dataclasses
 import functools
 import logging
 
@@ -8,7 +9,7 @@ import pytest
 import gradientmail as gm
 from gradientmail.testing import Faults
 from gradientmail.testing.simulation.models import job_of, train_together
-from support.zoo import PRUNED, ZOO
+from support.zoo import PRUNED, ZOO, adam
 
 STEPS = 300
 STEP_SECONDS = 0.5
@@ -52,6 +53,22 @@ def test_a_fleet_is_not_clearly_worse_than_one_of_its_machines(name, learners, l
     error = ZOO[name].error(trained_together(name, learners, late))
 
     assert error < FACTOR * error_alone(name) + FLOOR
+
+
+@pytest.mark.parametrize("learners", [2, 4, 16])
+@pytest.mark.parametrize("rate", [0.01, 0.03])
+def test_a_short_job_that_changes_its_adapter_quickly_comes_to_no_harm(rate, learners):
+    problem, steps = dataclasses.replace(ZOO["adapter"], optimizer=adam(rate)), 50
+    model, training = problem.trainee(0, steps)
+    list(training)
+    alone = problem.error(model)
+
+    job = job_of(gm.Auto(), gm.Budget(steps=steps * learners))
+    trainees = [problem.trainee(number, steps) for number in range(learners)]
+    links = [Faults(latency=0.02, jitter=0.02)] * learners
+    gm.load(model, train_together(job, trainees, links, steps, STEP_SECONDS))
+
+    assert problem.error(model) < FACTOR * alone + FLOOR
 
 
 @pytest.mark.parametrize("name", ["momentum", "recurrent", "rare words"])

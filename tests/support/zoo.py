@@ -114,6 +114,24 @@ class Recurrent(nn.Module):
         return self.head(self.cell(inputs.view(-1, 8, 4))[0][:, -1])
 
 
+class Adapted(nn.Module):
+    """LoRA of rank 4 on a frozen network, which is the same in every instance."""
+
+    def __init__(self, scale=0.0, width=256):
+        super().__init__()
+        self.down = nn.Linear(width, 4, bias=False)
+        self.up = Linear(scale * torch.randn(width, 4))
+        with torch.random.fork_rng():
+            torch.manual_seed(1)
+            layers = nn.Linear(32, width), nn.Linear(width, width), nn.Linear(width, 16)
+        self.frozen = nn.ModuleList(layers).requires_grad_(False)
+
+    def forward(self, inputs):
+        first, adapted, last = self.frozen
+        hidden = first(inputs)
+        return 8 * last(torch.tanh(adapted(hidden) + self.up(self.down(hidden))))
+
+
 def zeros(rows=24, dtype=torch.float32, mask=1.0):
     return lambda: Linear(torch.zeros(rows, 32, dtype=dtype), mask)
 
@@ -164,6 +182,13 @@ ZOO = {
     "rank 1": Problem(student=zeros(), teacher=of_rank(1), optimizer=sgd(0.02)),
     "factors": Problem(
         student=factors, teacher=of_rank(3), optimizer=adam(0.01), schedule=warm_up_and_decay
+    ),
+    "adapter": Problem(
+        student=Adapted,
+        teacher=lambda: Adapted(scale=0.6),
+        optimizer=adam(0.01),
+        schedule=cosine_to_zero,
+        noise=0.5,
     ),
     "masked": Problem(student=zeros(mask=PRUNED), teacher=dense(mask=PRUNED), optimizer=sgd(0.01)),
     "schedule to zero": Problem(

@@ -146,6 +146,28 @@ def test_deltas_that_fell_and_then_double_lower_the_ceiling_which_lifts_slowly()
     assert after_rates(swing + [1.1] * 80).ceiling is None
 
 
+def test_the_level_stays_down_after_the_whole_fragment_has_turned_back():
+    state = Boost(levels=(2.0,))
+    for momentum in (-STEEP, STEEP, STEEP, STEEP):
+        state = boost(STEEP, momentum, state)[1].after
+    assert 1 < state.levels[0] < 1.1
+
+
+def test_one_tensor_that_turns_back_sets_no_ceiling_for_the_others():
+    shares = [0.25] * 4
+    booster = Booster(Boosted(), Boost(levels=(2.0, 2.0)), 2, shares, 3, 1.0, math.inf)
+    for tensor, momentum in enumerate((-STEEP, STEEP)):
+        inputs = MergeInputs(shares, shares, shape=SHAPE, momentum=momentum.flatten())
+        booster.apply(NumpyBackend(), tensor, STEEP.flatten(), inputs)
+    assert (booster.after.levels, booster.after.ceiling) == ((1.0, 2.0), None)
+
+
+@pytest.mark.parametrize(("change", "level"), [(0.01, 2), (0.16, 1.25), (0.8, 0.25)])
+def test_the_more_that_every_tensor_changes_the_lower_the_level(change, level):
+    _, booster = boost(STEEP, STEEP, Boost(levels=(2.0,)), change=change)
+    assert booster.after.levels == (level,)
+
+
 def test_the_growing_deltas_of_a_warm_up_set_no_ceiling():
     state = after_rates([0.1, 0.3, 0.29, 0.7, 1.5, 3.1])
     assert (state.levels, state.ceiling) == ((2.0,), None)

@@ -8,8 +8,9 @@ for that, and each of them overshoots on some problems. So every tensor has a **
   level is a gain, of at most ``sqrt(n)``.
 - It rises while the learners go on in the direction of the last commits, and is halved when they
   turn back. That shows in the cosine of the mean with the outer momentum.
-- A slow swing keeps that cosine positive, and shows in growing deltas. Each time that they double,
-  the fragment's levels get a **ceiling** of half their mean, which then lifts slowly.
+- In a swing the levels would soon rise again. A fast one shows when the whole fragment turns back.
+  A slow one keeps the cosine positive, and shows when the deltas double. Either gives the
+  fragment's levels a **ceiling** of half their mean, which then lifts slowly.
 
 A lone learner has nothing to make up for, so the run takes exactly its steps.
 """
@@ -60,13 +61,16 @@ _MOST_FLATTENED_GAIN = 5
 # round's worth, and the boosted mean's length by at most this factor.
 _LONG_DELTA = 16
 _SPEED_UP = 2.0
+# The most that a level times the least changed tensor's relative change may be. A boost is linear,
+# and misleads if tensors that multiply each other all change by much, as LoRA's factors can.
+_MOST_CHANGE = 0.2
 # Deltas that have grown by this factor lower the ceiling by it.
 _GROWTH = 2.0
 # Without a gain only flattening can be the cause, and a first ceiling takes this factor.
 _GROWTH_WITHOUT_GAIN = 4.0
 # That holds once they have fallen to this share of their peak.
 _SETTLED = 0.8
-_LOWEST_CEILING = 0.5
+_LOWEST_CEILING = 0.25
 _CEILING_LIFTS = 1.02
 # Over a budget's last cycles the boost fades, as the learners could not undo an overshoot.
 _FADING_CYCLES = 4
@@ -110,6 +114,7 @@ class Booster:
         rate: Its norm per step.
         cycles_left: Until the run's budget is spent.
         memory: The steps that a typical learner's momentum averages.
+        change: The least ratio, among the tensors that changed, of a delta's norm to the weights'.
     """
 
     def __init__(
@@ -122,6 +127,7 @@ class Booster:
         rate: float,
         cycles_left: float,
         memory: float = USUAL_MEMORY,
+        change: float = 0.0,
     ) -> None:
         self._merge = merge
         self._learners = fleet_size(shares)
@@ -136,29 +142,34 @@ class Booster:
             is_bold = cycles_left < _FEW_CYCLES and memory < USUAL_MEMORY
             self._levels = [1.0 if is_bold else _FIRST_LEVEL] * tensors
         self._momentum_shares: dict[int, float] = {}
+        self._agreements: dict[int, float] = {}
         self._ceiling = before.ceiling or math.inf
         self._highest = math.sqrt(self._learners)
+        if change:
+            self._highest = min(self._highest, _MOST_CHANGE / change)
         if steps >= _LONG_DELTA and rate < before.calm and self._flattened_gain > 1:
             # If the deltas go on shrinking like this, all later ones add up to so many of these.
             later = rate / (before.calm - rate)
             self._highest = min(self._highest, later / (self._flattened_gain - 1))
         self._peak = max(before.peak, rate)
         self._calm = min(before.calm or rate, rate)
+        level = statistics.fmean(self._levels or [0.0])
+        self._lowered_ceiling = max(level / _GROWTH, _LOWEST_CEILING)
         if not before.ceiling and self._calm > _SETTLED * before.peak:
             # Deltas that have only ever grown are those of a warm-up.
             self._calm = rate
             return
-        level = statistics.fmean(self._levels or [0.0])
         growth = _GROWTH if level > 1 or before.ceiling else _GROWTH_WITHOUT_GAIN
         if rate > growth * self._calm:
             self._calm = rate
-            self._ceiling = max(level / _GROWTH, _LOWEST_CEILING)
+            self._ceiling = self._lowered_ceiling
 
     def apply(self, backend: Backend, tensor: int, mean: Floats, inputs: MergeInputs) -> None:
         """Boost the mean of one of the fragment's tensors, in place."""
         if not mean.any():
             return
         agreement = least = cosine(mean, inputs.momentum)
+        self._agreements[tensor] = agreement
         flattened = self._merge.flattened(backend, mean, inputs)
         steepness = 1.0
         persistent = self._persistent + _UNFLATTENED
@@ -196,7 +207,8 @@ class Booster:
     @property
     def after(self) -> Boost:
         """For this round's record."""
-        ceiling = self._ceiling * _CEILING_LIFTS
+        turned_back = statistics.fmean(self._agreements.values() or [0.0]) < _UNDONE
+        ceiling = (self._lowered_ceiling if turned_back else self._ceiling) * _CEILING_LIFTS
         lifted = ceiling > _GROWTH * math.sqrt(self._learners)
         return Boost(
             levels=tuple(self._levels),

@@ -41,7 +41,6 @@ class Work:
         rivals: The learners whose deltas that pull came from.
         parting: Whether its learner is leaving.
         absolute: Whether its learner sent the weights themselves.
-        memory: The steps that its optimizer's momentum averaged, if the run has shortened that.
     """
 
     learner: str
@@ -53,7 +52,6 @@ class Work:
     rivals: Set[str] = frozenset()
     parting: bool = False
     absolute: bool = False
-    memory: float | None = None
 
     @property
     def stale(self) -> bool:

@@ -3,16 +3,13 @@
 import asyncio
 import dataclasses
 import math
-import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Self
 
 import msgspec
 
-from gradientmail.adapters.momentum import USUAL_MEMORY
 from gradientmail.algorithms import Merge
-from gradientmail.algorithms.boost import Boost, Boosted, Booster
 from gradientmail.algorithms.policy import RoundPlan, Work, plan_round
 from gradientmail.backends import Backend, NumpyBackend
 from gradientmail.concurrency.tasks import on_worker, together
@@ -28,10 +25,10 @@ from gradientmail.node.log.log import Log
 from gradientmail.node.member import Member
 from gradientmail.node.rounds import screening
 from gradientmail.node.rounds.ages import Past
+from gradientmail.node.rounds.boosting import with_boost
 from gradientmail.node.rounds.inbox import Inbox
 from gradientmail.node.rounds.merging import Contribution, Merger, UnusableError, merge_buffers
 from gradientmail.serialization import Floats
-from gradientmail.settings import share_of
 from gradientmail.store import blobs
 from gradientmail.store.run import Run
 
@@ -87,7 +84,7 @@ async def propose(
         work = [_work(delta, past, algorithm.sync_every) for delta in deltas]
         coming = expected - {key.learner for key in inbox.rejected}
         plan = plan_round(work, algorithm, coming, usual_rate, inbox.earlier_learners)
-        plan, booster = _with_boost(plan, work, state, record, len(replica.layout.pieces))
+        plan, booster = await with_boost(plan, deltas, replica, state, record)
         try:
             async with member.room_to_merge():
                 buffers = await merge_buffers(replica, deltas, inbox.buffers, work, plan)
@@ -184,33 +181,7 @@ def _work(delta: Contribution, past: Past, sync_every: int) -> Work:
         age=past.age(delta.basis, min(header.steps, sync_every)),
         rivals=past.rivals(delta.basis),
         absolute=header.absolute,
-        memory=header.memory,
     )
-
-
-def _with_boost(
-    plan: RoundPlan, work: Sequence[Work], state: RunState, record: RoundRecord, tensors: int
-) -> tuple[RoundPlan, Booster | None]:
-    """Under the boosted merge, a round is either boosted or takes the mean without momentum."""
-    merge = state.algorithm.merger
-    if not isinstance(merge, Boosted):
-        return plan, None
-    counted = [one for one, weight in zip(work, plan.weights, strict=True) if weight and one.steps]
-    # The boost checks itself against the momentum, so it needs some.
-    if not (plan.whole and len(counted) > 1 and state.algorithm.momentum):
-        return plan.with_momentum(0.0), None
-    cycles_left = math.inf
-    if budget := state.budget:
-        share = share_of(budget, sum(one.steps for one in work), sum(one.samples for one in work))
-        if share:
-            cycles_left = (1 - share_of(budget, record.steps, record.samples)) / share - 1
-    total = sum(plan.weights)
-    shares = [weight / total for weight in plan.weights]
-    rate = statistics.median_low(one.norm / one.steps for one in counted)
-    steps = statistics.median_low(one.steps for one in counted)
-    memory = statistics.median_high(one.memory or USUAL_MEMORY for one in counted)
-    before = record.boost or Boost()
-    return plan, Booster(merge, before, tensors, shares, steps, rate, cycles_left, memory)
 
 
 def _encode(
