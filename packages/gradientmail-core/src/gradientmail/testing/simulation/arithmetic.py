@@ -26,6 +26,8 @@ from gradientmail.testing.simulation.store import WatchedStore
 _ROUNDING = {"fp32": 0.0, "bf16": 2**-8, "int8": 0.5 / 127, "int4": 0.5 / 7}
 # What the nodes' float32 may cost, as such a share.
 _PRECISION = 1e-4
+# A sum of under this share of its terms is rounding noise in float32.
+_CANCELLED = 1e-7
 
 
 class Arithmetic:
@@ -106,6 +108,9 @@ class Arithmetic:
         shares /= shares.sum()
         scales = np.array([entry.scale for entry in record.participants])
         merged = (shares * scales) @ np.stack(deltas)
+        # Flattening leaves exact zeros alone. Where deltas cancel, rounding decides if it is one.
+        residue = _CANCELLED * (shares * scales) @ np.abs(deltas)
+        merged = np.where(np.abs(merged) < residue, residue * (update != 0), merged)
         learners = 1 / (shares @ shares)
         parting = all(entry.parting for entry in record.participants)
         for index, piece in enumerate(self._layout.pieces):
