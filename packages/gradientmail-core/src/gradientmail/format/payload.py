@@ -9,7 +9,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from gradientmail.backends import Array, Backend
+from gradientmail.backends import Array, Backend, NumpyBackend
 from gradientmail.codecs import Codec, Fields, codec_named
 from gradientmail.format import keys
 from gradientmail.format.buffers import BufferReader, Buffers, with_buffers
@@ -114,6 +114,12 @@ class Payload:
     @functools.cached_property
     def _readers(self) -> list[PartReader]:
         return [self.reader(index) for index in range(len(self.parts))]
+
+
+def norms_of(layout: Layout, values: Floats) -> tuple[float, ...]:
+    """The norm of each piece of a flat array, computed on the host."""
+    host = NumpyBackend()
+    return Payload.encode(host, layout, "fp32", values, {}).norms(host)
 
 
 def piece_norms(

@@ -7,9 +7,8 @@ from collections.abc import Sequence
 from gradientmail.adapters.momentum import USUAL_MEMORY
 from gradientmail.algorithms.boost import Boost, Boosted, Booster
 from gradientmail.algorithms.policy import RoundPlan
-from gradientmail.backends import NumpyBackend
 from gradientmail.concurrency.tasks import on_worker
-from gradientmail.format.payload import Payload
+from gradientmail.format.payload import norms_of
 from gradientmail.format.records import RoundRecord
 from gradientmail.format.replica import Replica
 from gradientmail.format.state import RunState
@@ -40,7 +39,7 @@ async def with_boost(
         tensors=len(replica.layout.pieces),
         shares=[weight / total for weight in plan.weights],
         steps=statistics.median_low(delta.header.steps for delta in counted),
-        rate=statistics.median_low(delta.norm / delta.header.steps for delta in counted),
+        rate=statistics.median_low(delta.rate for delta in counted),
         cycles_left=_cycles_left(deltas, state, record),
         memory=statistics.median_high(delta.header.memory or USUAL_MEMORY for delta in counted),
         change=await on_worker(_least_change, counted, replica),
@@ -60,8 +59,7 @@ def _cycles_left(deltas: Sequence[Contribution], state: RunState, record: RoundR
 
 def _least_change(deltas: Sequence[Contribution], replica: Replica) -> float:
     """See ``Booster``. Tensors that are still all zero do not count."""
-    host = NumpyBackend()
-    sizes = Payload.encode(host, replica.layout, "fp32", replica.weights, {}).norms(host)
+    sizes = norms_of(replica.layout, replica.weights)
     by_tensor = zip(*(delta.header.norms for delta in deltas), strict=True)
     moves = map(statistics.fmean, by_tensor)
     changes = [move / size for move, size in zip(moves, sizes, strict=True) if move and size]

@@ -16,7 +16,7 @@ from gradientmail.concurrency.tasks import on_worker, together
 from gradientmail.errors import CorruptObjectError, DivergedError
 from gradientmail.format import chain, keys
 from gradientmail.format.buffers import Buffers
-from gradientmail.format.payload import PartReader, Payload
+from gradientmail.format.payload import PartReader, Payload, norms_of
 from gradientmail.format.records import Participant, RoundRecord, Steering, Update
 from gradientmail.format.replica import Replica
 from gradientmail.format.state import RunState
@@ -195,8 +195,7 @@ def _encode(
     stem: str,
 ) -> tuple[Update, Payload]:
     """The update, which holds the ``merged`` delta unless it is to hold the ``weights``."""
-    host = NumpyBackend()
-    length = math.hypot(*Payload.encode(host, replica.layout, "fp32", merged, {}).norms(host))
+    length = math.hypot(*norms_of(replica.layout, merged))
     if not math.isfinite(length):
         raise DivergedError(f"The merge {merge.name!r} gave NaN or infinity.")
     values = merged if weights is None else weights
